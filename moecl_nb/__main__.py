@@ -1,0 +1,3 @@
+from moecl_nb.cli import main
+
+main()

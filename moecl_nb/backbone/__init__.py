@@ -1,0 +1,1 @@
+"""CLIP, cut into a trunk that all experts share and a top that each adapts."""

@@ -1,0 +1,77 @@
+"""The trunk cache: one checksummed file per input. Safe to delete, interrupt and share between processes."""
+
+import os
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from moecl_nb.files import cache_folder, digest, write_whole
+
+_written: dict[Path, int] = {}  # bytes written to each cache since this process last pruned it
+
+
+class TrunkCache:
+    """Rows of shape (tokens, width). `cut` names the weights, the preprocessing and where the trunk ends."""
+
+    seconds = 0.0  # what this process has spent filling the cache; runs keep it out of their timings
+
+    def __init__(self, cut: str, width: int, dtype: type) -> None:
+        self.root = cache_folder("trunk")
+        self.folder = self.root / digest(f"{cut} {np.dtype(dtype)}")
+        self.width, self.dtype = width, dtype
+
+    def get(self, keys: Sequence[str], compute: Callable[[list[int]], Sequence[np.ndarray]]) -> list[np.ndarray]:
+        """The rows for `keys`; `compute` gets the positions of those that are missing or damaged."""
+        rows = {key: row for key in keys if (row := self._read(key)) is not None}
+        missing = {key: position for position, key in enumerate(keys) if key not in rows}
+        if missing:
+            start = time.perf_counter()
+            for key, row in zip(missing, compute(list(missing.values())), strict=True):
+                rows[key] = row.astype(self.dtype)  # rounded now, so that cold and warm runs agree
+                self._write(key, rows[key].tobytes())
+            TrunkCache.seconds += time.perf_counter() - start
+        return [rows[key] for key in keys]
+
+    def _path(self, key: str) -> Path:
+        return self.folder.joinpath(key[:2], key[2:])
+
+    def _read(self, key: str) -> np.ndarray | None:
+        try:
+            content = self._path(key).read_bytes()
+        except OSError:
+            return None
+        if len(content) <= 4 or content[:4] != _checksum(content[4:]):
+            return None
+        return np.frombuffer(content, self.dtype, offset=4).reshape(-1, self.width)
+
+    def _write(self, key: str, content: bytes) -> None:
+        cap = int(float(os.environ.get("MOECL_CACHE_GB", 10)) * 1e9)
+        if _written.get(self.root, cap) >= cap // 10:
+            prune(self.root, cap * 9 // 10)
+            _written[self.root] = 0
+        _written[self.root] += len(content)
+        with suppress(OSError):  # a full or read-only disk costs only speed
+            write_whole(self._path(key), _checksum(content) + content)
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4)
+
+
+def prune(root: Path, cap: int) -> None:
+    """Delete the oldest entries until at most `cap` bytes remain."""
+    entries = []
+    for path in root.glob("*/*/*"):
+        with suppress(OSError):  # another process may be pruning too
+            status = path.stat()
+            entries.append((status.st_mtime, status.st_size, path))
+    excess = sum(size for _, size, _ in entries) - cap
+    for _, size, path in sorted(entries) if excess > 0 else []:
+        with suppress(OSError):
+            path.unlink()
+        if (excess := excess - size) <= 0:
+            break

@@ -1,0 +1,127 @@
+"""A list of images, served in batches at the image tower's cut: from memory, the cache or pixels."""
+
+import copy
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moecl_nb.backbone.clip import Backbone
+from moecl_nb.backbone.pixels import Transform, to_device
+from moecl_nb.backbone.tower import Cut
+from moecl_nb.data.images import Source, content_digest
+from moecl_nb.progress import progress
+
+RESIDENT_IMAGES = 20_000  # single-token cuts of up to this many images stay in memory
+
+
+class Inputs:
+    """`share` does the frozen work just past the cut once for all experts. An `rng` turns on augmentation."""
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        images: Sequence[Source],
+        transform: str = "clip",
+        rng: np.random.Generator | None = None,
+        share: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self.backbone, self.images, self.share = backbone, images, share
+        self.transform = Transform(backbone.resolution, backbone.device, transform == "isl", rng)
+        tower, on_gpu = backbone.image, backbone.device.type == "cuda"
+        self.single_token = len(tower.blocks) == 1
+        # Storing every token pays only where the trunk is slow and is at least half of the work.
+        cached = rng is None and (self.single_token or (not on_gpu and len(tower.below) >= len(tower.blocks)))
+        dtype = np.float32 if self.single_token else np.float16
+        self.cache = backbone.cache(tower, transform, dtype) if cached else None
+        self.pass_size = 256 if on_gpu else 32
+        self._frozen: list[Tensor] = []  # a list, so that `first` shares it
+        self._decoded: dict[int, np.ndarray] = {}
+        self._room = 0 if cached else int(8e9 if on_gpu else 2e8)  # bytes left for decoded images
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def first(self, count: int) -> "Inputs":
+        """The first images, sharing what is already in memory."""
+        head = copy.copy(self)
+        head.images, head._resident = self.images[:count], self._resident
+        return head
+
+    def batches(self, plan: Sequence[np.ndarray] | None = None) -> Iterator[Cut]:
+        """The batches whose indices `plan` lists, or one pass in order."""
+        if self._resident is None:
+            yield from map(self._with_shared, self._stream(plan))
+        else:
+            for index in self._in_order(1024) if plan is None else plan:
+                yield self._resident.take(to_device(index, self.backbone.device))
+
+    @torch.no_grad()
+    def apply(self, *functions: Callable[[Cut], Tensor]) -> list[Tensor]:
+        """Each function's output for every image, from one pass through the trunk."""
+        outputs = [[function(cut) for function in functions] for cut in self.batches()]
+        return [torch.cat(parts) for parts in zip(*outputs, strict=True)]
+
+    @property
+    def frozen(self) -> Tensor:
+        """Frozen CLIP's embeddings, not normalised. They are computed once."""
+        if not self._frozen or len(self._frozen[0]) < len(self):
+            tower, done = self.backbone.image, len(self._frozen[0]) if self._frozen else 0
+            plan = [index[index >= done] for index in self._in_order(self.pass_size) if index[-1] >= done]
+            with torch.no_grad():
+                self._frozen[:] = [torch.cat([*self._frozen, *map(tower.top, self.batches(plan if done else None))])]
+        return self._frozen[0][: len(self)]
+
+    @cached_property
+    def _resident(self) -> Cut | None:
+        if self.cache is None or not self.single_token or len(self) > RESIDENT_IMAGES:
+            return None
+        return self._with_shared(Cut(torch.cat([cut.tokens for cut in self._stream(None)])))
+
+    @torch.no_grad()
+    def _with_shared(self, cut: Cut) -> Cut:
+        return cut if self.share is None else cut._replace(shared=self.share(cut.tokens))
+
+    def _in_order(self, size: int) -> list[np.ndarray]:
+        return np.split(np.arange(len(self)), range(size, len(self), size))
+
+    def _stream(self, plan: Sequence[np.ndarray] | None) -> Iterator[Cut]:
+        batches = self._in_order(self.pass_size) if plan is None else plan
+        cuts = self._from_pixels(batches) if self.cache is None else map(self._from_cache, batches)
+        with progress(None, "Encoding", "image", total=len(self), disable=plan is not None) as bar:
+            for cut in cuts:
+                yield cut
+                bar.update(len(cut.tokens))
+
+    def _from_cache(self, index: np.ndarray) -> Cut:
+        def compute(missing: list[int]) -> Any:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                images = list(pool.map(self._decode, index[missing]))
+            return self.backbone.image.trunk(self.transform(images)).tokens.float().cpu().numpy()
+
+        assert self.cache is not None
+        rows = self.cache.get([content_digest(self.images[i]) for i in index], compute)
+        return Cut(to_device(np.stack(rows), self.backbone.device).to(self.backbone.image.dtype))
+
+    def _from_pixels(self, plan: Sequence[np.ndarray]) -> Iterator[Cut]:
+        """Threads decode the next batches while the device works on this one."""
+        workers = min(16, max(1, (os.cpu_count() or 1) - 1))
+        with ThreadPoolExecutor(workers) as pool:
+            ahead: deque[Future[list[np.ndarray]]] = deque()
+            for position in range(len(plan)):
+                for index in plan[position + len(ahead) : position + workers + 1]:
+                    ahead.append(pool.submit(list, map(self._decode, index)))
+                yield self.backbone.image.trunk(self.transform(ahead.popleft().result()))
+
+    def _decode(self, i: int) -> np.ndarray:
+        if (image := self._decoded.get(i)) is None:
+            image = self.transform.decode(self.images[i])
+            if image.nbytes <= self._room:
+                self._decoded[i], self._room = image, self._room - image.nbytes
+        return image

@@ -1,0 +1,103 @@
+"""One of CLIP's two towers, cut just before the MLP of the first adapted block.
+
+The weights are open_clip's. The forward pass is rewritten for three exact savings: all experts share
+the trunk, the last block computes only the token that is read out, and prompts end at their end token.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+GAIN = 1.702  # QuickGELU(z) = z sigmoid(GAIN z) = SiLU(GAIN z) / GAIN
+
+
+class Cut(NamedTuple):
+    """A batch at the end of the trunk."""
+
+    tokens: Tensor  # (batch, tokens, width); a single token at depth 1
+    end: Tensor | None = None  # (batch,) each prompt's end token; images read out token 0
+    shared: Tensor | None = None  # frozen work past the cut, which experts of one kind share
+
+    def take(self, index: Tensor | slice) -> "Cut":
+        return Cut(self.tokens[index], *(None if part is None else part[index] for part in self[1:]))
+
+
+@dataclass(frozen=True)
+class Block:
+    """A residual block as two halves, so that adapters can sit on or beside the second."""
+
+    layers: Any  # open_clip's ResidualAttentionBlock
+    name: str  # its path in open_clip's model
+    last: bool
+
+    def attend(self, x: Tensor, end: Tensor | None) -> Tensor:
+        """x + Attention(LN(x)), causal for text; the last block returns the read-out token alone."""
+        attention, width = self.layers.attn, x.shape[-1]
+        weight, bias, normed = attention.in_proj_weight, attention.in_proj_bias, self.layers.ln_1(x)
+        mask = None
+        if self.last:
+            x = _read_out(x, end)
+            query = F.linear(_read_out(normed, end), weight[:width], bias[:width])
+            key, value = F.linear(normed, weight[width:], bias[width:]).chunk(2, -1)
+            if end is not None:
+                mask = torch.arange(key.shape[1], device=x.device) <= end[:, None, None, None]
+        else:
+            query, key, value = F.linear(normed, weight, bias).chunk(3, -1)
+        query, key, value = (t.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for t in (query, key, value))
+        causal = end is not None and not self.last
+        mixed = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
+        return x + attention.out_proj(mixed.transpose(1, 2).flatten(2))
+
+    def feed(self, h: Tensor) -> Tensor:
+        """h + MLP(LN(h)). Folding GAIN into the small vectors makes QuickGELU one pass instead of three."""
+        norm, up, down = self.layers.ln_2, self.layers.mlp.c_fc, self.layers.mlp.c_proj
+        normed = F.layer_norm(h, norm.normalized_shape, norm.weight * GAIN, norm.bias * GAIN, norm.eps)
+        hidden = F.silu(F.linear(normed, up.weight, up.bias * GAIN), inplace=not torch.is_grad_enabled())
+        return torch.add(h, F.linear(hidden, down.weight, down.bias * GAIN), alpha=1 / GAIN)
+
+
+class Pooled(Block):
+    """Stands for a block in a ResNet, where the adapter sits on the pooled feature (Appendix D.7)."""
+
+    def attend(self, x: Tensor, end: Tensor | None) -> Tensor:
+        return x
+
+    def feed(self, h: Tensor) -> Tensor:
+        return h
+
+
+def _read_out(x: Tensor, end: Tensor | None) -> Tensor:
+    return x[:, :1] if end is None else x.take_along_dim(end[:, None, None], dim=1)
+
+
+Feed = Callable[[Tensor, Tensor | None], Tensor]  # an adapted Block.feed: (h, shared work if done) -> output
+
+
+@dataclass(frozen=True)
+class Tower:
+    embed: Callable[[Tensor], Tensor]  # pixels or token ids -> (batch, tokens, width)
+    below: list[Block]  # frozen for everyone
+    blocks: list[Block]  # the top `depth`, which experts adapt
+    head: Callable[[Tensor], Tensor]  # (batch, width) -> (batch, embedding)
+    width: int
+    dtype: torch.dtype
+
+    @torch.no_grad()
+    def trunk(self, inputs: Tensor, end: Tensor | None = None) -> Cut:
+        x = self.embed(inputs)
+        for block in self.below:
+            x = block.feed(block.attend(x, end))
+        return Cut(self.blocks[0].attend(x, end), end)
+
+    def top(self, cut: Cut, adapters: Sequence[Feed] | None = None) -> Tensor:
+        """Embeddings (batch, embedding) in float32, not normalised. Without adapters, frozen CLIP's."""
+        x, shared = cut.tokens, cut.shared
+        for level, block in enumerate(self.blocks):
+            if level:
+                x, shared = block.attend(x, cut.end), None
+            x = block.feed(x) if adapters is None else adapters[level](x, shared)
+        return self.head(x[:, 0].float())

@@ -1,0 +1,1 @@
+"""Rival learners, one idea to a file."""

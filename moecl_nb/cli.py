@@ -1,0 +1,156 @@
+"""The `moecl-nb` command. Each subcommand imports what it needs, so that `--help` answers at once."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moecl_nb.errors import InputError, MoeclError
+
+app = typer.Typer(
+    help="Check, learn and use Mixing Expertise with Confidence: continual learning on a frozen CLIP.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Profile = Annotated[str, typer.Option(help="demo, laptop or paper.")]
+Data = Annotated[Path | None, typer.Option(envvar="MOECL_DATA", help="A folder with one subfolder per dataset.")]
+Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting; repeatable.")]
+Model = Annotated[Path, typer.Argument(help="The model's folder.")]
+Out = Annotated[Path, typer.Option(help="Where the results go.")]
+
+
+def _settings(assignments: list[str] | None) -> dict[str, str]:
+    if bad := [text for text in assignments or [] if "=" not in text]:
+        raise InputError(f"--set takes KEY=VALUE, such as depth=4, not {bad[0]!r}.")
+    return {key.strip(): value for key, value in (text.split("=", 1) for text in assignments or [])}
+
+
+@app.command()
+def run(
+    benchmark: Annotated[str, typer.Argument(help="Such as digits or cifar100, or a folder with train/ and test/.")],
+    method: Annotated[str | None, typer.Option(help="[default: moe-released; for a folder, moe-plus]")] = None,
+    steps: Annotated[int | None, typer.Option(help="How many steps to split the benchmark into.")] = None,
+    seed: Annotated[int | None, typer.Option(help="[default: 0]")] = None,
+    profile: Profile = "laptop",
+    data: Data = None,
+    assignments: Set = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Run one method on one benchmark, and print its metrics."""
+    from moecl_nb.data import benchmarks
+    from moecl_nb.settings import Settings
+
+    tags = benchmarks.tags(benchmark, steps)
+    method = method or ("moe-plus" if "folder" in tags else "moe-released")
+    overrides = _settings(assignments) | ({} if seed is None else {"seed": str(seed)})
+    settings = Settings.resolve(method, profile, tags, **overrides)
+    from moecl_nb.study.run import run_stream
+
+    record = run_stream(benchmarks.load_stream(benchmark, settings, steps, data), settings)
+    about = record.describe()
+    if as_json:
+        print(json.dumps(about))
+        return
+    print(
+        f"{method} on {about['benchmark']}: {about['tasks']} tasks, {about['train_images']:,} training and "
+        f"{about['test_images']:,} test images ({about['data']})\n"
+        f"{profile} profile, {about['weights']}, depth {settings.depth}, seed {settings.seed}"
+    )
+    print("  ".join(f"{name.title()} {value:.2f}" for name, value in record.metrics.items()))
+
+
+@app.command()
+def reproduce(
+    notebooks: Annotated[list[str] | None, typer.Argument(help="Names, numbers or files. [default: all]")] = None,
+    profile: Profile = "demo",
+    data: Data = None,
+    out: Out = Path("report"),
+    assignments: Set = None,
+) -> None:
+    """Run the notebooks, and write their figures, tables and a report."""
+    from moecl_nb.study import reproduce as suite
+
+    failures = suite.reproduce(notebooks or [], profile, data, out, _settings(assignments))
+    print(out.resolve() / "index.html")
+    if failures:
+        raise MoeclError("Not everything ran:\n" + "\n".join(f"- {failure}" for failure in failures))
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def lab(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Option(help="Where your copies of the notebooks live.")] = Path("moecl-notebooks"),
+) -> None:
+    """Open your own copies of the notebooks in JupyterLab. Other options go to JupyterLab."""
+    from moecl_nb.study.notebooks import open_lab
+
+    raise typer.Exit(open_lab(folder, context.args))
+
+
+@app.command()
+def learn(
+    model: Model,
+    folder: Annotated[Path, typer.Argument(help="Images, in one subfolder per class.")],
+    template: Annotated[str | None, typer.Option(help="This task's prompt, with {} for the class name.")] = None,
+    assignments: Set = None,
+) -> None:
+    """Add one task to a model, creating the model if need be."""
+    from moecl_nb.study import own_data
+
+    print(own_data.learn(model, folder, template, _settings(assignments)))
+
+
+@app.command()
+def predict(
+    model: Model,
+    paths: Annotated[list[Path], typer.Argument(help="Images or folders.")],
+    assignments: Set = None,
+) -> None:
+    """Print a CSV of path, label, confidence and expert."""
+    from moecl_nb.study import own_data
+
+    sys.stdout.buffer.write(own_data.predict(model, paths, _settings(assignments)).encode(errors="surrogateescape"))
+
+
+@app.command()
+def show(model: Model) -> None:
+    """List a model's tasks and classes."""
+    from moecl_nb.study import own_data
+
+    print(own_data.describe(model))
+
+
+@app.command()
+def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete it.")] = False) -> None:
+    """Show the size of the cache, or clear it. Models and reports are never touched."""
+    from moecl_nb.study import housekeeping
+
+    print(housekeeping.clear() if clear else housekeeping.describe())
+
+
+@app.command()
+def benchmark(profile: Profile = "laptop", assignments: Set = None) -> None:
+    """Time each stage on this machine, against the floor that its matrix-product rate sets."""
+    from moecl_nb.settings import Settings
+    from moecl_nb.study.speed import stages
+
+    print(stages(Settings.resolve("moe-released", profile, **_settings(assignments))).to_string(index=False))
+
+
+@app.command()
+def full_scale(data: Data = None, out: Out = Path("report"), assignments: Set = None) -> None:
+    """On a GPU: check the fast path, then time and score CIFAR-100 at the paper's scale."""
+    from moecl_nb.study.full_scale import check_and_run
+
+    check_and_run(data, out, _settings(assignments))
+
+
+def main() -> None:
+    try:
+        app()
+    except (MoeclError, OSError) as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,1 @@
+"""Images, datasets and streams of tasks."""

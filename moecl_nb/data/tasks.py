@@ -1,0 +1,104 @@
+"""What learners consume: classes, tasks, and streams of tasks."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+
+from moecl_nb.data.images import Source, as_sources, content_digest
+from moecl_nb.errors import InputError
+from moecl_nb.files import digest
+
+Kind = Literal["cil", "subpopulation", "cross-domain"]
+DEFAULT_TEMPLATE = "a photo of a {}."
+
+
+class Label(NamedTuple):
+    """A class. Equal names from two domains are two classes."""
+
+    name: str
+    prompt: str
+    domain: str = ""
+
+    @classmethod
+    def named(cls, name: Any, template: str | None = None, domain: str = "") -> Self:
+        if not isinstance(name, str) or not name.strip():
+            raise InputError(f"Labels must be class names that CLIP can read, such as 'tabby cat', not {name!r}.")
+        if "{}" not in (template := template or DEFAULT_TEMPLATE):
+            raise InputError(f"The template {template!r} needs {{}} where the class name goes.")
+        name = unicodedata.normalize("NFC", str(name))
+        return cls(name, template.replace("{}", name.replace("_", " ")), domain)
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        return self.domain, self.name
+
+    def __str__(self) -> str:
+        return f"{self.domain}/{self.name}" if self.domain else self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Training images. `targets` index `classes`, which may hold classes that have no image here."""
+
+    images: list[Source]
+    targets: np.ndarray
+    classes: list[Label]
+    name: str = ""
+    lr_scale: float = 1.0
+
+    @classmethod
+    def of(
+        cls,
+        images: Iterable[Any],
+        labels: Iterable[str],
+        classes: Sequence[str] = (),
+        template: str | None = None,
+        domain: str = "",
+        name: str = "",
+    ) -> Self:
+        """From a user's images and class names."""
+        sources, given = as_sources(images), [Label.named(label, template, domain) for label in labels]
+        if not sources or len(sources) != len(given) or isinstance(labels, str):
+            raise InputError(f"A task needs images and a list of one label each: got {len(sources)} and {len(given)}.")
+        known = sorted({*given, *(Label.named(label, template, domain) for label in classes)})
+        position = {label: i for i, label in enumerate(known)}
+        return cls(sources, np.array([position[label] for label in given]), known, name)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(
+            repr([list(map(content_digest, self.images)), self.targets.tolist(), self.classes, self.lr_scale])
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """Tasks in order, and the test images of all of them."""
+
+    name: str
+    kind: Kind
+    tasks: list[Task]
+    test: Task  # its classes are the whole stream's, in the order that they become known
+    test_tasks: np.ndarray  # the task that each test image belongs to
+    origin: str  # where the data came from
+    complete: bool  # whether this is the published benchmark in full
+
+    @property
+    def classes(self) -> list[Label]:
+        return self.test.classes
+
+    @cached_property
+    def known(self) -> list[int]:
+        """How many classes are candidates at each step. Cross-domain streams offer all from the start."""
+        if self.kind == "cross-domain":
+            return [len(self.classes)] * len(self.tasks)
+        return [len({c for task in self.tasks[: t + 1] for c in task.classes}) for t in range(len(self.tasks))]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        parts = [task.fingerprint for task in [*self.tasks, self.test]]
+        return digest(repr([self.kind, parts, self.test_tasks.tolist()]))

@@ -1,0 +1,121 @@
+"""An expert: one task's adapters in both towers of a frozen CLIP (section 3.1, Eq. 2)."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moecl_nb.backbone.clip import Backbone
+from moecl_nb.backbone.tower import Block, Cut, Pooled
+from moecl_nb.errors import InputError
+from moecl_nb.settings import Settings
+
+
+def linear(layer: Any, x: Tensor) -> Tensor:
+    """Trainable weights stay in float32 while a GPU's tokens are in bfloat16."""
+    return F.linear(x, layer.weight.to(x.dtype), None if layer.bias is None else layer.bias.to(x.dtype))
+
+
+class Bottleneck(nn.Module):
+    """The authors' adapter, beside the MLP: 0.1 W_up Dropout(ReLU(W_down h)). It starts at zero."""
+
+    def __init__(self, block: Block, width: int, rank: int) -> None:
+        super().__init__()
+        self.block = block
+        self.down, self.up = nn.Linear(width, rank), nn.Linear(rank, width)
+        for tensor in (self.down.bias, self.up.weight, self.up.bias):
+            nn.init.zeros_(tensor)
+
+    @staticmethod
+    def shared(block: Block, h: Tensor) -> Tensor:
+        return block.feed(h)
+
+    def update(self, h: Tensor) -> Tensor:
+        return linear(self.up, F.dropout(linear(self.down, h).relu(), 0.1, self.training))
+
+    def forward(self, h: Tensor, shared: Tensor | None) -> Tensor:
+        return torch.add(self.block.feed(h) if shared is None else shared, self.update(h), alpha=0.1)
+
+    def tensors(self) -> dict[str, nn.Parameter]:
+        return {f"{self.block.name}.adapter.{name}": tensor for name, tensor in self.named_parameters()}
+
+
+class Lora(nn.Module):
+    """peft's LoRA on both layers of the MLP. It wraps them here, so the shared model is never touched."""
+
+    def __init__(self, block: Block, width: int, rank: int) -> None:
+        from peft import LoraConfig, inject_adapter_in_model
+
+        if isinstance(block, Pooled):
+            raise InputError("A ResNet has no MLP for LoRA to adapt. Set adapter=bottleneck.")
+        super().__init__()
+        self.block = block
+        layers = nn.ModuleDict({"c_fc": block.layers.mlp.c_fc, "c_proj": block.layers.mlp.c_proj})
+        inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(layers)), layers)
+        # Keeping the factors alone lets every expert share the frozen product of the first layer.
+        factors = {name: {"lora_A": w.lora_A["default"], "lora_B": w.lora_B["default"]} for name, w in layers.items()}  # type: ignore[index]
+        self.mlp = nn.ModuleDict({name: nn.ModuleDict(pair) for name, pair in factors.items()}).float()
+
+    @staticmethod
+    def shared(block: Block, h: Tensor) -> Tensor:
+        return block.layers.mlp.c_fc(block.layers.ln_2(h))
+
+    def _adapted(self, name: str, x: Tensor, frozen: Tensor) -> Tensor:
+        pair: Any = self.mlp[name]
+        low = linear(pair.lora_A, x).flatten(0, 1)
+        return torch.addmm(frozen.flatten(0, 1), low, pair.lora_B.weight.to(x.dtype).T).view_as(frozen)
+
+    def forward(self, h: Tensor, shared: Tensor | None) -> Tensor:
+        mlp, normed = self.block.layers.mlp, self.block.layers.ln_2(h)
+        hidden = mlp.gelu(self._adapted("c_fc", normed, mlp.c_fc(normed) if shared is None else shared))
+        return h + self._adapted("c_proj", hidden, mlp.c_proj(hidden))
+
+    def tensors(self) -> dict[str, nn.Parameter]:
+        """Named as peft names them in open_clip's model."""
+        return {f"base_model.model.{self.block.name}.{name}": tensor for name, tensor in self.named_parameters()}
+
+
+ADAPTERS: dict[str, Any] = {"bottleneck": Bottleneck, "lora": Lora}
+
+
+def shared_work(backbone: Backbone, settings: Settings) -> Callable[[Tensor], Tensor]:
+    """The frozen part of the first adapted MLP, which is the same for every expert."""
+    return partial(ADAPTERS[settings.adapter].shared, backbone.image.blocks[0])
+
+
+class Expert(nn.Module):
+    def __init__(self, backbone: Backbone, settings: Settings) -> None:
+        super().__init__()
+        self.backbone, self.settings = backbone, settings
+        kind = ADAPTERS[settings.adapter]
+        self.image: Any = nn.ModuleList(kind(b, backbone.image.width, settings.rank) for b in backbone.image.blocks)
+        self.text: Any = nn.ModuleList(kind(b, backbone.text.width, settings.rank) for b in backbone.text.blocks)
+        self.to(backbone.device).eval()
+
+    def embed_images(self, images: Cut) -> Tensor:
+        return self.backbone.image.top(images, self.image)
+
+    def embed_prompts(self, prompts: Cut) -> Tensor:
+        return self.backbone.text.top(prompts, self.text)
+
+    def forward(self, images: Cut, prompts: Cut) -> Tensor:
+        """Logits (images, prompts)."""
+        return self.backbone.logits(self.embed_images(images), self.embed_prompts(prompts))
+
+    def tensors(self) -> dict[str, nn.Parameter]:
+        return {name: tensor for adapter in [*self.image, *self.text] for name, tensor in adapter.tensors().items()}
+
+    @torch.no_grad()
+    def assign(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in self.tensors().items():
+            tensor.copy_(tensors[name])
+
+    def peft_config(self) -> bytes:
+        """adapter_config.json, with which plain peft loads a LoRA expert into open_clip's model."""
+        targets = [f"{adapter.block.name}.mlp.{name}" for adapter in [*self.image, *self.text] for name in adapter.mlp]
+        rank = self.settings.rank
+        return json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}).encode()

@@ -1,0 +1,62 @@
+"""A Gaussian over an expert's image embeddings, and the Mahalanobis distance from it (section 3.3, Eq. 7)."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from moecl_nb.errors import TrainingError
+from moecl_nb.settings import Settings
+
+# Ledoit-Wolf does not shrink one or two images, so n images get at least this share over n of the
+# embedding's mean square as variance. It is roughly how much CLIP's embeddings vary within a task.
+VARIANCE_FLOOR = 0.25
+
+
+def covariance(embeddings: Tensor, settings: Settings) -> Tensor:
+    """Regularised, because a task can have fewer images than dimensions."""
+    count, width = embeddings.shape
+    centred, identity = embeddings - embeddings.mean(0), torch.eye(width, dtype=embeddings.dtype)
+    if settings.covariance == "ridge":
+        return centred.T @ centred / max(count - 1, 1) + settings.ridge * identity
+    from sklearn.covariance import ledoit_wolf_shrinkage
+
+    sample = centred.T @ centred / count
+    shrinkage = float(ledoit_wolf_shrinkage(centred.numpy(), assume_centered=True)) if count > 2 else 0.0
+    floor = VARIANCE_FLOOR * embeddings.square().mean() / count
+    return (1 - shrinkage) * sample + torch.maximum(shrinkage * sample.trace() / width, floor) * identity
+
+
+class Gaussians(NamedTuple):
+    """One for the task or, in the ablation of Table 12, one for each class."""
+
+    means: Tensor  # (gaussians, embedding)
+    whiteners: Tensor  # (gaussians, embedding, embedding): W W' is the inverse covariance
+
+    @classmethod
+    def fit(cls, embeddings: Tensor, targets: Tensor, settings: Settings) -> Self:
+        if not embeddings.isfinite().all():
+            raise TrainingError("the expert's embeddings are not finite.")
+        exact, targets = embeddings.cpu().double(), targets.cpu()
+        groups = [exact] if settings.gaussians == "task" else [exact[targets == c] for c in targets.unique()]
+        identity = torch.eye(exact.shape[1], dtype=exact.dtype)
+        factors = [torch.linalg.cholesky(covariance(group, settings), upper=True) for group in groups]
+        whiteners = [torch.linalg.solve_triangular(factor, identity, upper=True) for factor in factors]
+        means = [group.mean(0) for group in groups]
+        return cls(*(torch.stack(part).float().contiguous().to(embeddings.device) for part in (means, whiteners)))
+
+    def distance(self, embeddings: Tensor) -> Tensor:
+        """Eq. 7, to the nearest Gaussian."""
+        distances = [((embeddings - mean) @ whitener).norm(dim=1) for mean, whitener in zip(*self, strict=True)]
+        return torch.stack(distances).amin(0)
+
+
+def reach(embeddings: Tensor, targets: Tensor, settings: Settings, folds: int = 5) -> float:
+    """Appendix G's 99th-percentile distance, from held-out folds: a fit's own images lie too near it."""
+    if len(embeddings) < 2:
+        return 0.0
+    held_out = []
+    for fold in range(min(folds, len(embeddings))):
+        held = torch.arange(len(embeddings), device=embeddings.device) % folds == fold
+        held_out.append(Gaussians.fit(embeddings[~held], targets[~held], settings).distance(embeddings[held]))
+    return float(torch.cat(held_out).quantile(0.99))

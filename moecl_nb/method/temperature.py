@@ -1,0 +1,24 @@
+"""Confidence-guided temperature (section 3.2): earlier experts flag images, and the new one weighs them more."""
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from moecl_nb.settings import Settings
+
+
+def flag(confidence: np.ndarray, percentile: float) -> np.ndarray:
+    """Eq. 3. From (experts, images) confidences, which images each expert is most sure of."""
+    return confidence >= np.percentile(confidence, percentile, axis=1, keepdims=True)
+
+
+def temperatures(flagged: np.ndarray, settings: Settings) -> np.ndarray:
+    """The tau of Eq. 4 for each image."""
+    return np.where(flagged, settings.tau_lb, settings.tau_ub).astype(np.float32)
+
+
+def tempered_loss(logits: Tensor, targets: Tensor, tau: Tensor, settings: Settings) -> Tensor:
+    """Eq. 4 divides each image's loss by its tau; the authors' code divides its logits."""
+    if settings.temperature == "logit":
+        return F.cross_entropy(logits / tau[:, None], targets, label_smoothing=settings.smoothing)
+    return (F.cross_entropy(logits, targets, label_smoothing=settings.smoothing, reduction="none") / tau).mean()

@@ -1,0 +1,1 @@
+"""Runs and their records, and the tables, figures and verdicts that are made from them."""

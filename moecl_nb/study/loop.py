@@ -1,0 +1,97 @@
+"""The one loop that takes any learner through any stream, saving its place after each task."""
+
+import io
+import json
+import os
+import platform
+import shutil
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+import torch
+
+from moecl_nb.backbone.cache import TrunkCache
+from moecl_nb.data.tasks import Stream
+from moecl_nb.errors import MoeclError
+from moecl_nb.files import write_whole
+from moecl_nb.method.learner import Learner
+from moecl_nb.progress import progress
+from moecl_nb.settings import Settings
+
+DAMAGE = (
+    OSError,
+    ValueError,
+    KeyError,
+    EOFError,
+    BadZipFile,
+    MoeclError,
+)  # what a missing or broken file raises
+SUMMARY = "record.json"
+Arrays = dict[str, np.ndarray]
+
+
+def step_file(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:03}.npz"
+
+
+def read_step(folder: Path, step: int) -> Arrays:
+    with np.load(step_file(folder, step)) as arrays:
+        return dict(arrays)
+
+
+def start(kind: type[Learner], stream: Stream, settings: Settings) -> Learner:
+    learner = kind(**settings.model_dump())
+    if stream.kind == "cross-domain":
+        learner.know(stream.classes)
+    return learner
+
+
+def execute(kind: type[Learner], stream: Stream, settings: Settings, folder: Path) -> None:
+    checkpoint = folder / "model"
+    try:
+        learner = kind.load(checkpoint, device=settings.device)
+        for step in range(len(learner.tasks_)):
+            read_step(folder, step)
+    except DAMAGE:
+        shutil.rmtree(folder, ignore_errors=True)
+        learner = start(kind, stream, settings)
+    test, done, total = learner.inputs(stream.test.images), len(learner.tasks_), len(stream.tasks)
+    for step in progress(range(done, total), f"{settings.method} on {stream.name}", "task", initial=done, total=total):
+        began = _clock()
+        learner.learn(stream.tasks[step])
+        trained = _clock()
+        observed: dict[str, Any] = learner.observe(test, stream)
+        np.savez(file := io.BytesIO(), **observed, seconds=[trained - began, _clock() - trained])
+        write_whole(step_file(folder, step), file.getvalue())
+        if step + 1 < total:
+            learner.save(checkpoint, durable=False)
+    write_whole(folder / SUMMARY, json.dumps(_summary(learner), indent=1).encode())
+    shutil.rmtree(checkpoint, ignore_errors=True)
+
+
+def _clock() -> float:
+    return time.perf_counter() - TrunkCache.seconds
+
+
+def _summary(learner: Learner) -> dict[str, Any]:
+    device = learner.backbone.device
+    return {
+        "weights": learner.backbone.id,
+        "trainable_parameters": learner.trainable_parameters(),
+        "stored_bytes": sum(len(content) for files in learner.parts().values() for content in files.values()),
+        "keeps_images": learner.keeps_images(),
+        "hardware": hardware(device),
+        "versions": {"python": platform.python_version()}
+        | {name: version(name) for name in ("moecl-nb", "torch", "open_clip_torch", "peft", "numpy")},
+        "settings": learner.settings.model_dump(),
+    }
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{device.type}, {os.cpu_count()} {platform.machine()} cores"

@@ -1,0 +1,53 @@
+"""The benchmarks' metrics, from a matrix: A[t, j] is the accuracy on task j's test images after step t.
+
+Leading axes are kept, so that one call scores a whole bootstrap.
+"""
+
+import numpy as np
+
+from moecl_nb.errors import InputError
+
+HEADLINES = {"cil": "last", "subpopulation": "all", "cross-domain": "average"}
+
+
+def curves(matrix: np.ndarray, sizes: np.ndarray) -> dict[str, np.ndarray]:
+    """For each step: accuracy pooled over the images seen so far, and plain means over seen and unseen tasks."""
+    seen = np.tri(matrix.shape[-1], dtype=bool)
+    past, future = np.where(seen, matrix, 0), np.where(seen, 0, matrix)
+    return {
+        "pooled": past @ sizes / np.cumsum(sizes),
+        "seen": past.sum(-1) / seen.sum(-1),
+        "unseen": future.sum(-1)[..., :-1] / (~seen).sum(-1)[:-1],
+    }
+
+
+def per_domain(matrix: np.ndarray) -> dict[str, np.ndarray]:
+    """X-TAIL's three rows. The first domain has no Transfer."""
+    before = np.triu(matrix, 1).sum(-2)[..., 1:] / np.arange(1, matrix.shape[-1])
+    return {"transfer": before, "average": matrix.mean(-2), "last": matrix[..., -1, :]}
+
+
+def summarise(kind: str, matrix: np.ndarray, sizes: np.ndarray) -> dict[str, np.ndarray]:
+    needed = np.tril(matrix) if kind == "cil" else matrix
+    if matrix.shape[-2] != matrix.shape[-1] or np.isnan(needed).any():
+        raise InputError("The accuracy matrix is incomplete, so its metrics would be wrong. Finish the run.")
+    if kind == "cross-domain":
+        return {name: row.mean(-1) for name, row in per_domain(matrix).items()}
+    steps = curves(matrix, sizes)
+    if kind == "cil":
+        return {"avg": steps["pooled"].mean(-1), "last": steps["pooled"][..., -1]}
+    return {"seen": steps["seen"].mean(-1), "unseen": steps["unseen"].mean(-1), "all": matrix.mean((-2, -1))}
+
+
+def reliability(confidence: np.ndarray, correct: np.ndarray, bins: int = 15) -> np.ndarray:
+    """Rows of (mean confidence, accuracy, share of images) for the non-empty, equally wide bins."""
+    which = np.minimum((confidence * bins).astype(int), bins - 1)
+    return np.array(
+        [[confidence[which == b].mean(), correct[which == b].mean(), np.mean(which == b)] for b in np.unique(which)]
+    )
+
+
+def calibration_error(confidence: np.ndarray, correct: np.ndarray) -> float:
+    """ECE, in percent."""
+    mean_confidence, accuracy, share = reliability(confidence, correct).T
+    return float(100 * share @ np.abs(mean_confidence - accuracy))

@@ -1,0 +1,103 @@
+"""A finished run. Every table and figure is arithmetic on records."""
+
+import json
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import softmax
+
+from moecl_nb.data.tasks import Stream
+from moecl_nb.method.weighting import Vote, mix
+from moecl_nb.settings import Settings
+from moecl_nb.study import metrics
+from moecl_nb.study.loop import SUMMARY, Arrays, read_step
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    stream: Stream
+    settings: Settings
+    steps: list[Arrays]  # what the learner's `observe` returned after each task, and the seconds it took
+    summary: dict[str, Any]  # costs, versions and hardware
+
+    @classmethod
+    def read(cls, folder: Path, stream: Stream, settings: Settings) -> Self:
+        summary = json.loads((folder / SUMMARY).read_bytes())
+        return cls(stream, settings, [read_step(folder, step) for step in range(len(stream.tasks))], summary)
+
+    def reweighted(self, **settings: Any) -> Self:
+        """The same experts under another `zeta` or `fallback`. Nothing is run."""
+        return replace(self, settings=self.settings.model_copy(update=settings))
+
+    @cached_property
+    def votes(self) -> list[Vote]:
+        """Each expert's one look at the test images; empty for learners that do not vote."""
+        return [Vote(*(step[field] for field in Vote._fields)) for step in self.steps if "logits" in step]
+
+    def scores(self, step: int = -1) -> np.ndarray:
+        """Eq. 8 after a step, from the experts and classes of that step alone."""
+        step, settings = step % len(self.steps), self.settings
+        frozen = self.steps[0].get("frozen")
+        return mix(self.votes[: step + 1], self.stream.known[step], settings.zeta, step, frozen, settings.fallback)
+
+    @cached_property
+    def predicted(self) -> np.ndarray:
+        """(steps, test images) classes; -1 where an image was not scored."""
+        predicted = np.full((len(self.steps), len(self.stream.test_tasks)), -1)
+        for t, step in enumerate(self.steps):
+            row = self.scores(t).argmax(axis=1) if self.votes else step["predicted"]
+            predicted[t, : len(row)] = row
+        return predicted
+
+    @property
+    def correct(self) -> np.ndarray:
+        return self.predicted == self.stream.test.targets
+
+    @property
+    def confidence(self) -> np.ndarray:
+        """The largest entry of `predict_proba` after the last step."""
+        return softmax(self.scores(), axis=1).max(axis=1) if self.votes else self.steps[-1]["confidence"]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.bincount(self.stream.test_tasks)
+
+    def by_task(self, values: np.ndarray) -> np.ndarray:
+        """Percent means over each task's test images, along the last axis."""
+        return 100 * np.add.reduceat(values.astype(float), np.cumsum(self.sizes) - self.sizes, axis=-1) / self.sizes
+
+    @property
+    def matrix(self) -> np.ndarray:
+        return self.by_task(self.correct)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {
+            name: float(value) for name, value in metrics.summarise(self.stream.kind, self.matrix, self.sizes).items()
+        }
+
+    @property
+    def costs(self) -> dict[str, float]:
+        """Seconds leave out the shared trunk where it is cached. `predict_seconds` is one pass over the test set."""
+        train, observe = np.array([step["seconds"] for step in self.steps]).T
+        return {"train_seconds": train.sum(), "predict_seconds": observe.sum() if self.votes else observe[-1]}
+
+    def describe(self) -> dict[str, Any]:
+        """What `moecl-nb run --json` prints."""
+        stream = self.stream
+        return {
+            **self.metrics,
+            "benchmark": stream.name,
+            "tasks": len(stream.tasks),
+            "data": stream.origin,
+            "full_data": stream.complete,
+            "train_images": sum(len(task.images) for task in stream.tasks),
+            "test_images": len(stream.test.images),
+            **self.costs,
+            **self.summary,
+            "settings": self.settings.model_dump(),
+            "matrix": [row[: t + 1 if stream.kind == "cil" else None] for t, row in enumerate(self.matrix.tolist())],
+        }

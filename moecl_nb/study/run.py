@@ -1,0 +1,58 @@
+"""Ask for a run: it is loaded if finished, resumed if interrupted, and otherwise started."""
+
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from moecl_nb.backbone.weights import backbone_id
+from moecl_nb.data import benchmarks
+from moecl_nb.data.tasks import Stream
+from moecl_nb.files import cache_folder, digest
+from moecl_nb.settings import Settings
+from moecl_nb.study import loop
+from moecl_nb.study.learners import code_digest, learner_class
+from moecl_nb.study.record import Record
+
+
+def prepare(
+    benchmark: str | Path,
+    method: str = "moe-released",
+    *,
+    steps: int | None = None,
+    profile: str = "laptop",
+    data: str | Path | None = None,
+    **overrides: Any,
+) -> tuple[Stream, Settings]:
+    settings = Settings.resolve(method, profile, benchmarks.tags(str(benchmark), steps), **overrides)
+    backbone_id(settings.backbone)  # fail before any download
+    return benchmarks.load_stream(str(benchmark), settings, steps, data), settings
+
+
+def run(benchmark: str | Path, method: str = "moe-released", **options: Any) -> Record:
+    """`options` are `steps`, `profile`, `data` and any settings."""
+    return run_stream(*prepare(benchmark, method, **options))
+
+
+def run_stream(stream: Stream, settings: Settings) -> Record:
+    folder = cache_folder("runs") / run_key(stream, settings)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        try:
+            return Record.read(folder, stream, settings)
+        except loop.DAMAGE:
+            pass
+        loop.execute(learner_class(settings.method), stream, settings, folder)
+        return Record.read(folder, stream, settings)
+
+
+def run_key(stream: Stream, settings: Settings) -> str:
+    """Changes with the settings, the data, the weights and the code, unless the record would be the same."""
+    kind = learner_class(settings.method)
+    ignored = {"profile", "backbone"} | (set() if kind.seeded else {"seed"})
+    if settings.method in ("moe", "moe-released"):  # their records hold votes, which are weighed when read
+        ignored |= {"zeta", "fallback"}
+    code = [code_digest(module) for module in (kind.__module__, loop.__name__)]
+    return digest(
+        repr([settings.model_dump(exclude=ignored), backbone_id(settings.backbone), stream.fingerprint, code])
+    )
