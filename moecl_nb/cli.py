@@ -48,9 +48,9 @@ def run(
     method = method or ("moe-plus" if "folder" in tags else "moe-released")
     overrides = _settings(assignments) | ({} if seed is None else {"seed": str(seed)})
     settings = Settings.resolve(method, profile, tags, **overrides)
-    from moecl_nb.study.run import run_stream
+    from moecl_nb.study import run as runs  # a misspelt setting has stopped by now, before torch is imported
 
-    record = run_stream(benchmarks.load_stream(benchmark, settings, steps, data), settings)
+    record = runs.run(benchmark, method, steps=steps, profile=profile, data=data, **overrides)
     about = record.describe()
     if as_json:
         print(json.dumps(about))

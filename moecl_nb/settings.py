@@ -38,11 +38,12 @@ class Settings(BaseModel):
     template: str | None = _setting(None, "A prompt with {} for the class name; none takes the benchmark's")
 
     adapter: Literal["lora", "bottleneck"] = _setting("lora", "What an expert is made of")
-    rank: int = _setting(12, "LoRA's rank, or the bottleneck's width", ge=1, le=1024)
+    rank: int = _setting(12, "LoRA's rank, the bottleneck's width, or rail's random features", ge=1, le=20_000)
     lr: float = _setting(1e-3, "AdamW's peak learning rate", gt=0)
     domain_lr: bool = _setting(False, "Scale lr for each X-TAIL domain, as the authors do")
     batch_size: int = _setting(128, "Images per training step", ge=1)
-    iterations: int | None = _setting(None, "Training steps per task; none is one epoch", ge=1)
+    iterations: int | None = _setting(None, "Training steps per task; none counts epochs", ge=1)
+    epochs: int = _setting(1, "Passes over a task, when iterations is none", ge=1)
     warmup: int = _setting(30, "Steps of linear warm-up before the cosine decay", ge=0)
     smoothing: float = _setting(0.0, "Label smoothing", ge=0, lt=1)
 
@@ -55,12 +56,19 @@ class Settings(BaseModel):
     flagged_lr: Literal["peak", "cosine"] = _setting("peak", "Phase two's rate: the peak, or one long cosine")
 
     covariance: Literal["ledoit-wolf", "ridge"] = _setting("ledoit-wolf", "How covariances are regularised")
-    ridge: float = _setting(1e-6, "Added to the diagonal when covariance is ridge", gt=0)
+    ridge: float = _setting(1e-6, "Added to the diagonal by covariance=ridge and by rail", gt=0)
     gaussians: Literal["task", "class"] = _setting("task", "One Gaussian per task (Eq. 7), or per class")
     zeta: float | None = _setting(0.01, "Sharpness of the weights (Eq. 8); none weighs experts alike", gt=0)
     fallback: Literal["softmax", "distance"] = _setting(
         "softmax", "Frozen CLIP answers for unlearned classes by the authors' rule, or by Appendix G's"
     )
+
+    shrinkage: float = _setting(0.1, "How far lda shrinks its covariance towards a sphere", gt=0, le=1)
+    memory: int = _setting(2000, "Images kept by icarl, proof and clap4clip", ge=1)
+    experts: int = _setting(2, "Adapters per block in moe-adapters", ge=2)
+    distillation: float = _setting(5.0, "Weight of the teacher in lwf, lwf-vr, icarl and zscl", ge=0)
+    consolidation: float = _setting(0.0, "Weight of zscl's pull towards a task's starting weights", ge=0)
+    reference: str = _setting("auto", "zscl's reference data: a dataset, or a folder of captioned images")
 
     @field_validator("template")
     @classmethod
@@ -80,12 +88,13 @@ class Settings(BaseModel):
             raise unknown("setting", misspelt[0], cls.model_fields)
         if clash := sorted(overrides.keys() & {"method", "profile"}):
             raise InputError(f"The {clash[0]} has an option of its own; it cannot be set among the settings.")
-        conditions = {method, profile, *tags}
-        values = {
-            **_layer(RECIPES["methods"][method], conditions),
-            **_layer(RECIPES["profiles"][profile], conditions),
-            **overrides,
-        }
+        recipe, chosen = RECIPES["methods"][method], RECIPES["profiles"][profile]
+        conditions = {method, recipe.get("family"), profile, *tags}
+        parents = RECIPES["families"].get(recipe.get("family"), {}), RECIPES["profiles"].get(chosen.get("extends"), {})
+        values: dict[str, Any] = {}
+        for table in (parents[0], recipe, parents[1], chosen):
+            values |= _layer(table, conditions)
+        values = {key: value for key, value in values.items() if key not in ("family", "extends")} | overrides
         values = {key: None if str(value).lower() == "none" else value for key, value in values.items()}
         try:
             return cls(method=method, profile=profile, **values)

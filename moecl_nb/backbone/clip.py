@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from moecl_nb.backbone.cache import TrunkCache
-from moecl_nb.backbone.tower import Block, Cut, Pooled, Tower
+from moecl_nb.backbone.tower import Block, Cut, Head, Pooled, Tower
 from moecl_nb.backbone.weights import backbone_id, load_clip, pick_device
 from moecl_nb.errors import InputError
 from moecl_nb.files import digest
@@ -98,14 +98,14 @@ def _split(layers: Any, path: str, depth: int) -> tuple[list[Block], list[Block]
 def _image_tower(visual: Any, depth: int) -> Tower:
     if not hasattr(visual, "transformer"):
         pooled: list[Block] = [Pooled(None, "visual.pooled", last=True)]
-        return Tower(lambda x: visual(x)[:, None], [], pooled, lambda x: x, visual.output_dim, torch.float32)
+        return Tower(lambda x: visual(x)[:, None], [], pooled, nn.Identity(), visual.output_dim, torch.float32)
     below, blocks = _split(visual.transformer.resblocks, "visual.transformer.resblocks", depth)
     width, dtype = len(visual.proj), visual.conv1.weight.dtype
     return Tower(
         partial(_embed_patches, visual),
         below,
         blocks,
-        lambda x: visual.ln_post(x) @ visual.proj,
+        Head(visual.ln_post, visual.proj),
         width,
         dtype,
     )
@@ -125,8 +125,7 @@ def _text_tower(model: Any, depth: int) -> Tower:
     def embed(ids: Tensor) -> Tensor:
         return model.token_embedding(ids) + model.positional_embedding[: ids.shape[1]]
 
-    def head(x: Tensor) -> Tensor:
-        return model.ln_final(x) @ model.text_projection
-
     below, blocks = _split(model.transformer.resblocks, "transformer.resblocks", depth)
-    return Tower(embed, below, blocks, head, len(model.text_projection), torch.float32)
+    return Tower(
+        embed, below, blocks, Head(model.ln_final, model.text_projection), len(model.text_projection), torch.float32
+    )

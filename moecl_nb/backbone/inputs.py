@@ -3,7 +3,7 @@
 import copy
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -41,7 +41,8 @@ class Inputs:
         dtype = np.float32 if self.single_token else np.float16
         self.cache = backbone.cache(tower, transform, dtype) if cached else None
         self.pass_size = 256 if on_gpu else 32
-        self._frozen: list[Tensor] = []  # a list, so that `first` shares it
+        self._total = len(images)
+        self._memo: dict[Hashable, tuple[np.ndarray, Tensor | None]] = {}
         self._decoded: dict[int, np.ndarray] = {}
         self._room = 0 if cached else int(8e9 if on_gpu else 2e8)  # bytes left for decoded images
 
@@ -54,50 +55,52 @@ class Inputs:
         head.images, head._resident = self.images[:count], self._resident
         return head
 
-    def batches(self, plan: Sequence[np.ndarray] | None = None) -> Iterator[Cut]:
-        """The batches whose indices `plan` lists, or one pass in order."""
+    def batches(self, plan: Sequence[np.ndarray]) -> Iterator[Cut]:
+        """The batches whose indices `plan` lists."""
         if self._resident is None:
-            yield from map(self._with_shared, self._stream(plan))
-        else:
-            for index in self._in_order(1024) if plan is None else plan:
-                yield self._resident.take(to_device(index, self.backbone.device))
+            return map(self._with_shared, self._stream(plan))
+        return (self._resident.take(to_device(index, self.backbone.device)) for index in plan)
+
+    def indexed(self, plan: Sequence[np.ndarray]) -> Iterator[tuple[Cut, Tensor]]:
+        return zip(self.batches(plan), (to_device(index, self.backbone.device) for index in plan), strict=True)
 
     @torch.no_grad()
-    def apply(self, *functions: Callable[[Cut], Tensor]) -> list[Tensor]:
-        """Each function's output for every image, from one pass through the trunk."""
-        outputs = [[function(cut) for function in functions] for cut in self.batches()]
+    def apply(self, *functions: Callable[[Cut], Tensor], index: np.ndarray | None = None) -> list[Tensor]:
+        """Each function's output for every image, or for those in `index`, from one pass through the trunk."""
+        plan = _split(np.arange(len(self)) if index is None else index, 512 if self._resident else self.pass_size)
+        outputs = [[function(cut) for function in functions] for cut in _shown(self.batches(plan), plan)]
         return [torch.cat(parts) for parts in zip(*outputs, strict=True)]
+
+    def embedded(self, key: Hashable, embed: Callable[[Cut], Tensor], index: np.ndarray | None = None) -> Tensor:
+        """`apply` for a function that never changes, which then sees each image at most once."""
+        index = np.arange(len(self)) if index is None else index
+        done, values = self._memo.get(key, (np.zeros(self._total, bool), None))
+        if len(missing := index[~done[index]]):
+            (fresh,) = self.apply(embed, index=missing)
+            values = fresh.new_empty(self._total, fresh.shape[1]) if values is None else values
+            done[missing], values[missing] = True, fresh
+            self._memo[key] = done, values
+        assert values is not None
+        return values[index]
 
     @property
     def frozen(self) -> Tensor:
-        """Frozen CLIP's embeddings, not normalised. They are computed once."""
-        if not self._frozen or len(self._frozen[0]) < len(self):
-            tower, done = self.backbone.image, len(self._frozen[0]) if self._frozen else 0
-            plan = [index[index >= done] for index in self._in_order(self.pass_size) if index[-1] >= done]
-            with torch.no_grad():
-                self._frozen[:] = [torch.cat([*self._frozen, *map(tower.top, self.batches(plan if done else None))])]
-        return self._frozen[0][: len(self)]
+        """Frozen CLIP's embeddings, not normalised."""
+        return self.embedded("frozen", self.backbone.image.top)
 
     @cached_property
     def _resident(self) -> Cut | None:
         if self.cache is None or not self.single_token or len(self) > RESIDENT_IMAGES:
             return None
-        return self._with_shared(Cut(torch.cat([cut.tokens for cut in self._stream(None)])))
+        plan = _split(np.arange(len(self)), self.pass_size)
+        return self._with_shared(Cut(torch.cat([cut.tokens for cut in _shown(self._stream(plan), plan)])))
 
     @torch.no_grad()
     def _with_shared(self, cut: Cut) -> Cut:
         return cut if self.share is None else cut._replace(shared=self.share(cut.tokens))
 
-    def _in_order(self, size: int) -> list[np.ndarray]:
-        return np.split(np.arange(len(self)), range(size, len(self), size))
-
-    def _stream(self, plan: Sequence[np.ndarray] | None) -> Iterator[Cut]:
-        batches = self._in_order(self.pass_size) if plan is None else plan
-        cuts = self._from_pixels(batches) if self.cache is None else map(self._from_cache, batches)
-        with progress(None, "Encoding", "image", total=len(self), disable=plan is not None) as bar:
-            for cut in cuts:
-                yield cut
-                bar.update(len(cut.tokens))
+    def _stream(self, plan: Sequence[np.ndarray]) -> Iterator[Cut]:
+        return self._from_pixels(plan) if self.cache is None else map(self._from_cache, plan)
 
     def _from_cache(self, index: np.ndarray) -> Cut:
         def compute(missing: list[int]) -> Any:
@@ -125,3 +128,14 @@ class Inputs:
             if image.nbytes <= self._room:
                 self._decoded[i], self._room = image, self._room - image.nbytes
         return image
+
+
+def _split(index: np.ndarray, size: int) -> list[np.ndarray]:
+    return np.split(index, range(size, len(index), size))
+
+
+def _shown(cuts: Iterator[Cut], plan: list[np.ndarray]) -> Iterator[Cut]:
+    with progress(None, "Encoding", "image", total=sum(map(len, plan))) as bar:
+        for cut in cuts:
+            yield cut
+            bar.update(len(cut.tokens))

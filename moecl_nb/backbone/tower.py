@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 GAIN = 1.702  # QuickGELU(z) = z sigmoid(GAIN z) = SiLU(GAIN z) / GAIN
 
@@ -77,12 +77,23 @@ def _read_out(x: Tensor, end: Tensor | None) -> Tensor:
 Feed = Callable[[Tensor, Tensor | None], Tensor]  # an adapted Block.feed: (h, shared work if done) -> output
 
 
+class Head(nn.Module):
+    """The last LayerNorm, and the projection into the space that both towers share."""
+
+    def __init__(self, norm: nn.Module, projection: nn.Parameter) -> None:
+        super().__init__()
+        self.norm, self.projection = norm, projection
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(x) @ self.projection
+
+
 @dataclass(frozen=True)
 class Tower:
     embed: Callable[[Tensor], Tensor]  # pixels or token ids -> (batch, tokens, width)
     below: list[Block]  # frozen for everyone
     blocks: list[Block]  # the top `depth`, which experts adapt
-    head: Callable[[Tensor], Tensor]  # (batch, width) -> (batch, embedding)
+    head: nn.Module  # (batch, width) -> (batch, embedding)
     width: int
     dtype: torch.dtype
 

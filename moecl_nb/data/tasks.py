@@ -86,6 +86,7 @@ class Stream:
     test_tasks: np.ndarray  # the task that each test image belongs to
     origin: str  # where the data came from
     complete: bool  # whether this is the published benchmark in full
+    reference: Task | None = None  # outside data, for a method that needs some
 
     @property
     def classes(self) -> list[Label]:
@@ -100,5 +101,5 @@ class Stream:
 
     @cached_property
     def fingerprint(self) -> str:
-        parts = [task.fingerprint for task in [*self.tasks, self.test]]
+        parts = [task.fingerprint for task in [*self.tasks, self.test, self.reference] if task]
         return digest(repr([self.kind, parts, self.test_tasks.tolist()]))

@@ -33,6 +33,7 @@ class LearnedTask(NamedTuple):
 class Learner(ABC):
     methods: ClassVar[tuple[str, ...]]  # the recipes that this class runs; the first is its default
     seeded: ClassVar[bool] = True  # whether the seed changes the result
+    reference: Task | None = None  # images and captions from outside the tasks, for a learner that needs them
 
     def __init__(self, method: str | None = None, profile: str = "laptop", **settings: Any) -> None:
         self._parameters = {"method": method, "profile": profile, **settings}
@@ -122,15 +123,20 @@ class Learner(ABC):
 
     def predict_proba(self, images: Iterable[Any]) -> np.ndarray:
         """(images, classes); each row sums to 1."""
-        rows = [softmax(self._scores(inputs).astype(np.float64), axis=1) for inputs in self._chunks(images)]
+        rows = [softmax(self.scores(inputs).astype(np.float64), axis=1) for inputs in self._chunks(images)]
         return np.concatenate([np.empty((0, len(self.labels_))), *rows])
 
     def predict(self, images: Iterable[Any]) -> np.ndarray:
-        best = [self._scores(inputs).argmax(axis=1) for inputs in self._chunks(images)]
+        best = [self.scores(inputs).argmax(axis=1) for inputs in self._chunks(images)]
         return self.classes_[np.concatenate([np.empty(0, int), *best])]
 
     def score(self, images: Iterable[Any], labels: Iterable[str]) -> float:
         return float(np.mean(self.predict(images) == np.array(list(labels), dtype=object)))
+
+    def scores(self, inputs: Inputs) -> np.ndarray:
+        """(images, classes) log-probabilities, up to a constant per image. Before any task, frozen CLIP's."""
+        with torch.no_grad(), torch.random.fork_rng([]):
+            return self._scores(inputs) if self.tasks_ else self.zero_shot(inputs.frozen).cpu().numpy()
 
     def _chunks(self, images: Iterable[Any]) -> Iterator[Inputs]:
         if not self.labels_:
@@ -152,6 +158,17 @@ class Learner(ABC):
         """Frozen CLIP's log-probabilities over all known classes."""
         return self.backbone.logits(embeddings, self.frozen_texts()).log_softmax(1)
 
+    def defer(self, scores: torch.Tensor, inputs: Inputs) -> np.ndarray:
+        """Let frozen CLIP choose between learned and unlearned classes, and `scores` among the learned ones.
+
+        The best learned class gets the odds that frozen CLIP gives to its own best. No threshold is needed.
+        """
+        if not (unlearned := torch.from_numpy(self.unlearned())).any():
+            return scores.cpu().numpy()
+        frozen, scores = self.zero_shot(inputs.frozen).cpu(), scores.cpu()
+        best, frozen_best = (x[:, ~unlearned].amax(1, keepdim=True) for x in (scores, frozen))
+        return torch.where(unlearned, frozen, scores - best + frozen_best).numpy()
+
     def unlearned(self) -> np.ndarray:
         """Which classes are only candidates."""
         return ~np.isin(np.arange(len(self.labels_)), [c for task in self.tasks_ for c in task.classes])
@@ -160,7 +177,7 @@ class Learner(ABC):
         """What a run records after each task. CIL does not score the images of tasks still to come."""
         if stream.kind == "cil":
             test = test.first(int(np.sum(stream.test_tasks < len(self.tasks_))))
-        probabilities = softmax(self._scores(test), axis=1)
+        probabilities = softmax(self.scores(test), axis=1)
         return {"predicted": probabilities.argmax(axis=1), "confidence": probabilities.max(axis=1)}
 
     def save(self, folder: str | Path, *, durable: bool = True) -> None:
@@ -206,7 +223,7 @@ class Learner(ABC):
 
     @abstractmethod
     def _scores(self, inputs: Inputs) -> np.ndarray:
-        """(images, classes) log-probabilities, up to a constant per image."""
+        """`scores`, once there is a task."""
 
     def keeps_images(self) -> bool:
         return False

@@ -100,9 +100,13 @@ class ExpertMixture(Learner):
 
         if len(classes) > 1:  # one class gives no gradient
             lr = settings.lr * (task.lr_scale if settings.domain_lr else 1)
-            schedule = training.plan(flags.any(axis=0), settings, batch_rng)
-            training.descend(training.adamw(expert.train().parameters(), lr), inputs, schedule, loss)
-        expert.eval().requires_grad_(False).zero_grad()
+            if settings.order == "mixed":
+                plan = training.mixed(len(inputs), settings, batch_rng)
+            else:
+                plan = training.two_phase(flags.any(axis=0), settings, batch_rng)
+            losses = (loss(*step) for step in inputs.indexed(plan.batches))
+            training.descend(training.adamw(expert.train().parameters(), lr), plan.rates, losses)
+        expert.eval().requires_grad_(False)
 
         (embeddings,), texts = inputs.apply(expert.embed_images), expert.embed_prompts(prompts)
         gaussians = Gaussians.fit(embeddings, targets, settings)
@@ -158,8 +162,6 @@ class ExpertMixture(Learner):
         return self.zero_shot(inputs.frozen).cpu().numpy()
 
     def _scores(self, inputs: Inputs) -> np.ndarray:
-        if not self.members_:
-            return self._frozen(inputs)
         votes = self.votes(inputs, self.members_, self.prompts(), [len(self.labels_)])
         frozen = self._frozen(inputs) if self.unlearned().any() else None
         return weighting.mix(

@@ -8,9 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moecl_nb.backbone.inputs import Inputs
-from moecl_nb.backbone.pixels import to_device
-from moecl_nb.backbone.tower import Cut
 from moecl_nb.errors import TrainingError
 from moecl_nb.progress import progress
 from moecl_nb.settings import Settings
@@ -27,26 +24,31 @@ def cosine(steps: int, warmup: int) -> list[float]:
     return ([(k + 1) / warmup for k in range(warmup)] + decay)[:steps]
 
 
-def shuffled(images: np.ndarray, size: int, steps: int | None, rng: np.random.Generator) -> list[np.ndarray]:
-    """One epoch of batches or, given `steps`, that many full batches from as many epochs as it takes."""
-    if not len(images) or steps == 0:
+def shuffled(images: np.ndarray, steps: int | None, settings: Settings, rng: np.random.Generator) -> list[np.ndarray]:
+    """Whole epochs or, given `steps`, that many full batches from as many epochs as it takes."""
+    size = min(settings.batch_size, len(images))
+    if not size or steps == 0:
         return []
     if steps is None:
-        return np.split(rng.permutation(images), range(size, len(images), size))
-    needed = steps * min(size, len(images))
-    epochs = [rng.permutation(images) for _ in range(math.ceil(needed / len(images)))]
-    return np.split(np.concatenate(epochs)[:needed], steps)
+        cuts = range(size, len(images), size)
+        return [batch for _ in range(settings.epochs) for batch in np.split(rng.permutation(images), cuts)]
+    epochs = [rng.permutation(images) for _ in range(math.ceil(steps * size / len(images)))]
+    return np.split(np.concatenate(epochs)[: steps * size], steps)
 
 
-def plan(flagged: np.ndarray, settings: Settings, rng: np.random.Generator) -> Plan:
-    """Mixed batches, or the authors' two phases: unflagged images first, then the flagged ones."""
-    size, steps = settings.batch_size, settings.iterations
-    if settings.order == "mixed":
-        batches = shuffled(np.arange(len(flagged)), size, steps, rng)
-        return Plan(batches, cosine(len(batches), settings.warmup))
-    late_steps = None if steps is None else math.ceil(steps * flagged.mean())
-    early = shuffled(np.flatnonzero(~flagged), size, steps and steps - (late_steps or 0), rng)
-    late = shuffled(np.flatnonzero(flagged), size, late_steps, rng)
+def mixed(count: int, settings: Settings, rng: np.random.Generator) -> Plan:
+    batches = shuffled(np.arange(count), settings.iterations, settings, rng)
+    return Plan(batches, cosine(len(batches), settings.warmup))
+
+
+def two_phase(flagged: np.ndarray, settings: Settings, rng: np.random.Generator) -> Plan:
+    """The authors' order: unflagged images first, then the flagged ones. Steps are shared out by count."""
+    early_steps = late_steps = None
+    if settings.iterations:
+        late_steps = math.ceil(settings.iterations * flagged.mean())
+        early_steps = settings.iterations - late_steps
+    early = shuffled(np.flatnonzero(~flagged), early_steps, settings, rng)
+    late = shuffled(np.flatnonzero(flagged), late_steps, settings, rng)
     if settings.flagged_lr == "cosine":
         return Plan(early + late, cosine(len(early) + len(late), settings.warmup))
     return Plan(early + late, cosine(len(early), settings.warmup) + [1.0] * len(late))
@@ -58,21 +60,19 @@ def adamw(parameters: Iterable[Tensor], lr: float) -> torch.optim.Optimizer:
 
 def descend(
     optimiser: torch.optim.Optimizer,
-    inputs: Inputs,
-    schedule: Plan,
-    loss: Callable[[Cut, Tensor], Tensor],
+    rates: list[float],
+    losses: Iterable[Tensor],
     after_step: Callable[[int], None] = lambda step: None,
 ) -> None:
-    """`loss` gets a batch and its indices. A GPU is asked for the loss only now and then, to keep it busy."""
-    device, peak, last = inputs.backbone.device, optimiser.defaults["lr"], len(schedule.rates) - 1
-    steps = zip(inputs.batches(schedule.batches), *schedule, strict=True)
-    for step, (batch, index, rate) in enumerate(progress(steps, "Training", "step", total=last + 1)):
+    """One step for each loss that `losses` yields. A GPU is asked for the loss only now and then, to keep it busy."""
+    steps = progress(zip(rates, losses, strict=True), "Training", "step", total=len(rates))
+    for step, (rate, loss) in enumerate(steps, 1):
+        if (loss.is_cpu or step % 50 == 0 or step == len(rates)) and not loss.isfinite():
+            raise TrainingError(f"the loss is {loss.item()} at step {step}.")
         for group in optimiser.param_groups:
-            group["lr"] = peak * rate
-        value = loss(batch, to_device(index, device))
-        if (device.type == "cpu" or step % 50 == 49 or step == last) and not value.isfinite():
-            raise TrainingError(f"the loss is {value.item()} at step {step + 1}.")
+            group["lr"] = optimiser.defaults["lr"] * rate
         optimiser.zero_grad()
-        value.backward()
+        loss.backward()
         optimiser.step()
         after_step(step)
+    optimiser.zero_grad()

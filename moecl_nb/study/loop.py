@@ -59,6 +59,7 @@ def execute(kind: type[Learner], stream: Stream, settings: Settings, folder: Pat
     except DAMAGE:
         shutil.rmtree(folder, ignore_errors=True)
         learner = start(kind, stream, settings)
+    learner.reference = stream.reference
     test, done, total = learner.inputs(stream.test.images), len(learner.tasks_), len(stream.tasks)
     for step in progress(range(done, total), f"{settings.method} on {stream.name}", "task", initial=done, total=total):
         began = _clock()

@@ -93,6 +93,7 @@ class Record:
             "benchmark": stream.name,
             "tasks": len(stream.tasks),
             "data": stream.origin,
+            **({"reference": stream.reference.name} if stream.reference else {}),
             "full_data": stream.complete,
             "train_images": sum(len(task.images) for task in stream.tasks),
             "test_images": len(stream.test.images),

@@ -1,5 +1,6 @@
 """Ask for a run: it is loaded if finished, resumed if interrupted, and otherwise started."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from filelock import FileLock
 
 from moecl_nb.backbone.weights import backbone_id
 from moecl_nb.data import benchmarks
+from moecl_nb.data.reference import load_reference
 from moecl_nb.data.tasks import Stream
 from moecl_nb.files import cache_folder, digest
 from moecl_nb.settings import Settings
@@ -26,7 +28,10 @@ def prepare(
 ) -> tuple[Stream, Settings]:
     settings = Settings.resolve(method, profile, benchmarks.tags(str(benchmark), steps), **overrides)
     backbone_id(settings.backbone)  # fail before any download
-    return benchmarks.load_stream(str(benchmark), settings, steps, data), settings
+    stream = benchmarks.load_stream(str(benchmark), settings, steps, data)
+    if method == "zscl":
+        stream = replace(stream, reference=load_reference(stream, settings, data))
+    return stream, settings
 
 
 def run(benchmark: str | Path, method: str = "moe-released", **options: Any) -> Record:

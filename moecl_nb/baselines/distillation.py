@@ -1,0 +1,133 @@
+"""Fine-tuning, LwF, LwF-VR, iCaRL and ZSCL as Zheng et al. (2023) run them on CLIP.
+
+One trainer fine-tunes the top blocks of both towers. The methods differ in their teacher, and in the
+images and texts on which the student must agree with it.
+"""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moecl_nb.backbone.clip import Backbone
+from moecl_nb.backbone.inputs import Inputs
+from moecl_nb.backbone.tower import Cut, Tower
+from moecl_nb.baselines.base import Baseline
+from moecl_nb.data.images import Source
+from moecl_nb.data.tasks import Task
+from moecl_nb.errors import InputError
+from moecl_nb.method import training
+
+SOFTENING = 2  # the temperature of distillation
+RANDOM_TEXTS = 1000  # LwF-VR's, at full scale; a shorter task draws one for every five images
+
+
+class Tops(nn.Module):
+    """A trainable copy of all that lies above the cut."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList()
+        self.image, self.text = self._copied(backbone.image), self._copied(backbone.text)
+        self.float().requires_grad_()
+
+    def _copied(self, tower: Tower) -> Tower:
+        blocks = [replace(block, layers=copy.deepcopy(block.layers)) for block in tower.blocks]
+        head = copy.deepcopy(tower.head)
+        first = [] if blocks[0].layers is None else [blocks[0].layers.ln_2, blocks[0].layers.mlp]
+        self.layers.extend([*first, *(block.layers for block in blocks[1:]), head])
+        return replace(tower, blocks=blocks, head=head)
+
+    def embed(self, images: Cut) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=images.tokens.dtype == torch.bfloat16):
+            return self.image.top(Cut(images.tokens.float())).float()
+
+
+def distillation_loss(student: Tensor, teacher: Tensor) -> Tensor:
+    """Agreement on the logits of images over texts, and of texts over images."""
+    rows = F.cross_entropy(student / SOFTENING, (teacher / SOFTENING).softmax(1))
+    columns = F.cross_entropy(student.T / SOFTENING, (teacher.T / SOFTENING).softmax(1))
+    return SOFTENING**2 * (rows + columns)
+
+
+class Distiller(Baseline):
+    methods = ("fine-tune", "lwf", "lwf-vr", "icarl", "zscl")
+
+    def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
+        settings, logits = self.settings, self.backbone.logits
+        student, inputs = self.restored(Tops(self.backbone)), self.inputs(task.images, rng)
+        prompts, targets = self.prompts([self.labels_[c] for c in classes]), self.on_device(task.targets)
+        plan = training.mixed(len(inputs), settings, rng)
+        penalties = self._penalties(student, task, prompts, len(plan.rates), rng)
+        start = [tensor.detach().clone() for tensor in student.parameters()]
+        average = [tensor.clone() for tensor in start]
+
+        def loss(batch: Cut, index: Tensor) -> Tensor:
+            scores = logits(student.embed(batch), student.text.top(prompts))
+            value = F.cross_entropy(scores, targets[index], label_smoothing=settings.smoothing) + next(penalties, 0)
+            if settings.consolidation:
+                drift = sum((now - then).square().sum() for now, then in zip(student.parameters(), start, strict=True))
+                value = value + settings.consolidation * drift
+            return value
+
+        @torch.no_grad()
+        def snapshot(step: int) -> None:
+            """ZSCL's weight ensemble: the mean of the starting weights and of a few snapshots."""
+            every = 100 if len(plan.rates) >= 1000 else min(10, max(1, len(plan.rates) // 4))
+            if settings.method == "zscl" and step % every == 0:
+                torch._foreach_lerp_(average, list(student.parameters()), 1 / (step // every + 1))
+
+        losses = (loss(*step) for step in inputs.indexed(plan.batches))
+        training.descend(training.adamw(student.parameters(), settings.lr), plan.rates, losses, snapshot)
+        if settings.method == "zscl":
+            nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(average), student.parameters())
+        self.keep_network(student)
+        if settings.method == "icarl":
+            self._remember(task.images, F.normalize(self.inputs(task.images).apply(student.embed)[0]))
+
+    def _penalties(self, student: Tops, task: Task, prompts: Cut, steps: int, rng: np.random.Generator) -> Iterator:
+        """The distillation term of each step. The teacher is a copy, so it cannot move with the student."""
+        method, images = self.settings.method, task.images
+        if method == "zscl":
+            if self.reference is None:
+                raise InputError("zscl needs reference images and captions. Set the model's `reference` to a Task.")
+            images, prompts = self.reference.images, self.prompts(self.reference.classes)
+        elif method == "icarl":
+            images = self.memory()[0]
+        elif method == "lwf-vr":
+            prompts = self._random_texts(min(RANDOM_TEXTS, len(images) // 5 + 2), rng)
+        if method == "fine-tune" or not images:
+            return
+        teacher = Tops(self.backbone) if method == "zscl" else self.restored(Tops(self.backbone))
+        texts = teacher.requires_grad_(False).text.top(prompts)
+        for batch in self.inputs(images, rng).batches(
+            training.shuffled(np.arange(len(images)), steps, self.settings, rng)
+        ):
+            pair = (self.backbone.logits(model.embed(batch), texts) for model in (student, teacher))
+            yield self.settings.distillation * distillation_loss(*pair)
+
+    def _random_texts(self, count: int, rng: np.random.Generator) -> Cut:
+        start, end = self.backbone.tokenize("").tolist()
+        ids = np.pad(rng.integers(start, size=(count, 10)), [(0, 0), (1, 1)], constant_values=[(0, 0), (start, end)])
+        return self.backbone.text.trunk(self.on_device(ids), self.on_device(np.full(count, 11)))
+
+    def _remember(self, images: list[Source], features: Tensor) -> None:
+        """Herding: pick, one by one, the image that keeps the picked mean nearest to the task's."""
+        picked: list[int] = []
+        gap = mean = features.mean(0)
+        for _ in range(min(len(images), max(1, self.settings.memory // (len(self.tasks_) + 1)))):
+            nearness = features @ gap
+            nearness[picked] = -torch.inf
+            picked.append(int(nearness.argmax()))
+            gap = gap + mean - features[picked[-1]]
+        kept, tasks = self.memory()
+        self.keep_memory(kept + [images[i] for i in picked], np.append(tasks, [len(self.tasks_)] * len(picked)))
+
+    @torch.no_grad()
+    def _scores(self, inputs: Inputs) -> np.ndarray:
+        network = self.restored(Tops(self.backbone))
+        return self.backbone.logits(*inputs.apply(network.embed), network.text.top(self.prompts())).cpu().numpy()

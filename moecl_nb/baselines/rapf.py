@@ -1,0 +1,74 @@
+"""RAPF (Huang et al., 2024; "CIL-CLIP" in Table 3): one linear map on frozen features, replayed from Gaussians."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moecl_nb.backbone.inputs import Inputs
+from moecl_nb.baselines.base import Baseline
+from moecl_nb.data.tasks import Task
+from moecl_nb.method import training
+
+# Its settings for CIFAR-100.
+REPLAYED_CLASSES, REPLAYED_DRAWS = 2, 20  # added to each batch
+HARD_DISTANCE, HARD_DRAWS, MARGIN = 0.55, 40, 0.1  # for old and new classes whose names lie close
+FUSION_BIAS = 0.6
+
+
+def fuse(old: Tensor, new: Tensor) -> Tensor:
+    """In the old map's singular basis, keep the new value most where it moved most."""
+    basis = torch.linalg.svd(old).U
+    before, after = basis.T @ old, basis.T @ new
+    change = (after - before).abs()
+    return basis @ torch.lerp(before, after, (change / change.max().clamp(min=1e-12) + FUSION_BIAS).clamp(max=1))
+
+
+class Rapf(Baseline):
+    methods = ("rapf",)
+
+    def _map(self) -> nn.Linear:
+        width = self.backbone.model.embed_dim
+        return self.restored(nn.Linear(width, width, bias=False))
+
+    def _draws(self, old: int, count: int) -> Tensor:
+        factor = self.state_[f"factor.{old}"]
+        return (self.state_[f"mean.{old}"] + torch.randn(count, len(factor)) @ factor).to(self.backbone.device)
+
+    def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
+        features, targets = self.inputs(task.images).frozen, self.on_device(classes[task.targets])
+        texts, mapping = F.normalize(self.frozen_texts()), self._map()
+        before = mapping.weight.detach().clone()
+        old = rng.permutation(
+            [c for c in range(len(texts)) if f"mean.{c}" in self.state_ and c not in classes]
+        ).tolist()
+        hard = {o: [n for n in classes.tolist() if torch.dist(texts[o], texts[n]) < HARD_DISTANCE] for o in old}
+
+        def loss(step: int, index: np.ndarray) -> Tensor:
+            replayed = [old[(step * REPLAYED_CLASSES + i) % len(old)] for i in range(REPLAYED_CLASSES if old else 0)]
+            batch = torch.cat([features[index], *(self._draws(c, REPLAYED_DRAWS) for c in replayed)])
+            truth = torch.cat([targets[index], targets.new_tensor(replayed).repeat_interleave(REPLAYED_DRAWS)])
+            value = F.cross_entropy(self.backbone.logits(mapping(batch), texts), truth)
+            gaps = [
+                F.normalize(mapping(self._draws(o, HARD_DRAWS))) @ (texts[near] - texts[o]).T
+                for o, near in hard.items()
+                if near
+            ]
+            return value + (torch.cat(gaps, dim=1) + MARGIN).relu().mean() if gaps else value
+
+        batches = training.mixed(len(features), self.settings, rng).batches
+        rates = [0.1 ** np.searchsorted([4 / 15, 10 / 15], (k + 1) / len(batches)) for k in range(len(batches))]
+        losses = (loss(*step) for step in enumerate(batches))
+        training.descend(training.adamw(mapping.parameters(), self.settings.lr), rates, losses)
+        if self.tasks_:
+            mapping.weight.data = fuse(before, mapping.weight.data)
+        self.keep_network(mapping)
+        for c in targets.unique().tolist():
+            own = features[targets == c].cpu()
+            deviations = (own - own.mean(0)) / max(len(own) - 1, 1) ** 0.5
+            # R'R is the covariance, and R has no more rows than there were images.
+            self.keep(**{f"mean.{c}": own.mean(0), f"factor.{c}": torch.linalg.qr(deviations, mode="r").R})
+
+    @torch.no_grad()
+    def _scores(self, inputs: Inputs) -> np.ndarray:
+        return self.backbone.logits(self._map()(inputs.frozen), self.frozen_texts()).cpu().numpy()

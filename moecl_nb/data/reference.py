@@ -1,0 +1,46 @@
+"""ZSCL's reference data: images and captions from outside the benchmark."""
+
+from pathlib import Path
+
+import numpy as np
+
+from moecl_nb.data import catalogue
+from moecl_nb.data.images import Source, find_images
+from moecl_nb.data.tasks import Label, Stream, Task
+from moecl_nb.errors import MissingError
+from moecl_nb.settings import Settings
+
+PHOTO_CAPTIONS = ["a pagoda", "a wooded hill", "a lake", "a pale sky", "an orange flower", "petals", "dark leaves"]
+
+
+def load_reference(stream: Stream, settings: Settings, data: str | Path | None) -> Task:
+    """A dataset with its prompts as captions, or a folder in which each image has its caption beside it as .txt."""
+    name, root = settings.reference, catalogue.data_folder(data)
+    if name == "auto":
+        if settings.profile == "paper" and root and (root / "conceptual-captions").is_dir():
+            name = str(root / "conceptual-captions")
+        elif stream.name.startswith("digits"):
+            name = "sample-photos"
+        else:
+            name = "tiny-imagenet" if stream.kind == "cross-domain" or stream.name == "caltech101" else "caltech101"
+    images: list[Source]
+    if name == "sample-photos":
+        from sklearn.datasets import load_sample_images
+
+        corners = [(top, left) for top in (0, 100, 200) for left in (0, 140, 280, 416)]
+        images = [photo[y : y + 224, x : x + 224] for photo in load_sample_images().images for y, x in corners]
+        captions = [f"a photo of {subject}." for subject in PHOTO_CAPTIONS]
+    elif name in catalogue.CATALOGUE:
+        dataset = catalogue.load(name, data, shots=settings.shots and 16, test_shots=1)
+        names = catalogue.protocol(name).get("prompt_names", {})
+        images = [image for image, _ in dataset.train]
+        captions = [Label.named(names.get(key, key)).prompt for key in dataset.classes]
+    else:
+        files = find_images(Path(name)) if Path(name).is_dir() else []
+        if not files or not all(file.with_suffix(".txt").is_file() for file in files):
+            raise MissingError(
+                f"The reference {name} must be a dataset, or a folder of images with a .txt beside each."
+            )
+        images = list(files)
+        captions = [" ".join(file.with_suffix(".txt").read_text("utf-8-sig").split()[:30]) for file in files]
+    return Task(images, np.zeros(len(images), int), [Label(text, text) for text in captions], Path(name).name)
