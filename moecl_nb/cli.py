@@ -1,5 +1,6 @@
 """The `moecl-nb` command. Each subcommand imports what it needs, so that `--help` answers at once."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -113,7 +114,7 @@ def predict(
     """Print a CSV of path, label, confidence and expert."""
     from moecl_nb.study import own_data
 
-    sys.stdout.buffer.write(own_data.predict(model, paths, _settings(assignments)).encode(errors="surrogateescape"))
+    sys.stdout.buffer.write(own_data.predict(model, paths, _settings(assignments)).encode())
 
 
 @app.command()
@@ -150,7 +151,10 @@ def full_scale(data: Data = None, out: Out = Path("report"), assignments: Set = 
 
 
 def main() -> None:
+    gc.set_threshold(200_000)  # importing torch and its friends makes millions of objects that all stay
     try:
         app()
     except (MoeclError, OSError) as error:
         sys.exit(f"Error: {error}")
+    finally:
+        gc.freeze()  # nor need they be collected on the way out

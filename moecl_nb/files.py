@@ -9,7 +9,8 @@ from platformdirs import user_cache_path
 
 
 def cache_folder(part: str) -> Path:
-    return Path(os.environ.get("MOECL_CACHE") or user_cache_path("moecl-nb")).expanduser() / part
+    """All lies in a folder of our own name, so clearing the cache can never reach a user's files."""
+    return Path(os.environ.get("MOECL_CACHE") or user_cache_path()).expanduser() / "moecl-nb-cache" / part
 
 
 def digest(content: bytes | memoryview | str) -> str:

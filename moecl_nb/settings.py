@@ -63,6 +63,11 @@ class Settings(BaseModel):
         "softmax", "Frozen CLIP answers for unlearned classes by the authors' rule, or by Appendix G's"
     )
 
+    statistics: Literal["frozen", "experts"] | None = _setting(
+        None, "Class statistics, in frozen CLIP's space or in each expert's too, replace Eq. 8 (moe-plus)"
+    )
+    consulted: int | None = _setting(3, "Experts that moe-plus runs for an image; none runs all", ge=1)
+
     shrinkage: float = _setting(0.1, "How far lda shrinks its covariance towards a sphere", gt=0, le=1)
     memory: int = _setting(2000, "Images kept by icarl, proof and clap4clip", ge=1)
     experts: int = _setting(2, "Adapters per block in moe-adapters", ge=2)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from moecl_nb.backbone.cache import TrunkCache
@@ -83,6 +83,9 @@ def _shared_model(backbone: str, _id: str, device: torch.device) -> Any:
     model.attn_mask = torch.full_like(model.attn_mask, -torch.inf, device="cpu").triu(1)  # not among the weights
     model.to(device)
     if device.type == "cuda" and hasattr(model.visual, "transformer") and torch.cuda.is_bf16_supported(False):
+        torch.backends.cuda.enable_cudnn_sdp(
+            False
+        )  # it builds a plan for each new batch size, which costs more than it saves
         for part in (model.visual.conv1, model.visual.ln_pre, model.visual.transformer):
             part.bfloat16()  # the head and the small text tower stay in float32
     return model
@@ -98,7 +101,7 @@ def _split(layers: Any, path: str, depth: int) -> tuple[list[Block], list[Block]
 def _image_tower(visual: Any, depth: int) -> Tower:
     if not hasattr(visual, "transformer"):
         pooled: list[Block] = [Pooled(None, "visual.pooled", last=True)]
-        return Tower(lambda x: visual(x)[:, None], [], pooled, nn.Identity(), visual.output_dim, torch.float32)
+        return Tower(lambda x: visual(x)[:, None], [], pooled, Head(), visual.output_dim, torch.float32)
     below, blocks = _split(visual.transformer.resblocks, "visual.transformer.resblocks", depth)
     width, dtype = len(visual.proj), visual.conv1.weight.dtype
     return Tower(

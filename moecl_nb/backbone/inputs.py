@@ -86,7 +86,11 @@ class Inputs:
     @property
     def frozen(self) -> Tensor:
         """Frozen CLIP's embeddings, not normalised."""
-        return self.embedded("frozen", self.backbone.image.top)
+        return self.backbone.image.head.project(self.frozen_features)
+
+    @property
+    def frozen_features(self) -> Tensor:
+        return self.embedded("frozen", self.backbone.image.features)
 
     @cached_property
     def _resident(self) -> Cut | None:

@@ -78,14 +78,14 @@ Feed = Callable[[Tensor, Tensor | None], Tensor]  # an adapted Block.feed: (h, s
 
 
 class Head(nn.Module):
-    """The last LayerNorm, and the projection into the space that both towers share."""
+    """The last LayerNorm, and the projection into the space that both towers share. A ResNet needs neither."""
 
-    def __init__(self, norm: nn.Module, projection: nn.Parameter) -> None:
+    def __init__(self, norm: nn.Module | None = None, projection: nn.Parameter | None = None) -> None:
         super().__init__()
-        self.norm, self.projection = norm, projection
+        self.norm, self.projection = norm or nn.Identity(), projection
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.norm(x) @ self.projection
+    def project(self, features: Tensor) -> Tensor:
+        return features if self.projection is None else features @ self.projection
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Tower:
     embed: Callable[[Tensor], Tensor]  # pixels or token ids -> (batch, tokens, width)
     below: list[Block]  # frozen for everyone
     blocks: list[Block]  # the top `depth`, which experts adapt
-    head: nn.Module  # (batch, width) -> (batch, embedding)
+    head: Head
     width: int
     dtype: torch.dtype
 
@@ -106,9 +106,13 @@ class Tower:
 
     def top(self, cut: Cut, adapters: Sequence[Feed] | None = None) -> Tensor:
         """Embeddings (batch, embedding) in float32, not normalised. Without adapters, frozen CLIP's."""
+        return self.head.project(self.features(cut, adapters))
+
+    def features(self, cut: Cut, adapters: Sequence[Feed] | None = None) -> Tensor:
+        """The read-out token (batch, width), just before the projection."""
         x, shared = cut.tokens, cut.shared
         for level, block in enumerate(self.blocks):
             if level:
                 x, shared = block.attend(x, cut.end), None
             x = block.feed(x) if adapters is None else adapters[level](x, shared)
-        return self.head(x[:, 0].float())
+        return self.head.norm(x[:, 0].float())

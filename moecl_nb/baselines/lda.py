@@ -19,7 +19,7 @@ class StreamingLda(Baseline):
 
     def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
         features = F.normalize(self.inputs(task.images).frozen)
-        self.keep(**self._statistics(features.shape[1]).add(features, torch.tensor(classes[task.targets]))._asdict())
+        self.keep(**self._statistics(features.shape[1]).add(features, torch.tensor(classes[task.targets]), len(self.labels_))._asdict())
 
     def _scores(self, inputs: Inputs) -> np.ndarray:
         features = F.normalize(inputs.frozen).cpu().double()
@@ -27,5 +27,5 @@ class StreamingLda(Baseline):
         sample = statistics.scatter / statistics.counts.sum()
         spherical = max(float(sample.trace()) / width, 1e-6) * torch.eye(width)  # one image a class has no spread
         weights, biases = statistics.discriminant((1 - shrinkage) * sample + shrinkage * spherical)
-        scores = F.pad(F.linear(features, weights, biases), (0, len(self.labels_) - len(biases)), value=-torch.inf)
+        scores = F.pad(F.linear(features, weights, biases), (0, len(self.labels_) - len(biases)))  # later candidates
         return self.defer(scores, inputs)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moecl_nb.backbone.clip import Backbone
-from moecl_nb.backbone.tower import Block, Cut, Pooled
+from moecl_nb.backbone.tower import GAIN, Block, Cut, Pooled
 from moecl_nb.errors import InputError
 from moecl_nb.settings import Settings
 
@@ -64,15 +64,20 @@ class Lora(nn.Module):
     def shared(block: Block, h: Tensor) -> Tensor:
         return block.layers.mlp.c_fc(block.layers.ln_2(h))
 
-    def _adapted(self, name: str, x: Tensor, frozen: Tensor) -> Tensor:
+    def _adapted(self, name: str, x: Tensor, frozen: Tensor, scale: float) -> Tensor:
+        """scale (frozen + B A x), in one pass."""
         pair: Any = self.mlp[name]
-        low = linear(pair.lora_A, x).flatten(0, 1)
-        return torch.addmm(frozen.flatten(0, 1), low, pair.lora_B.weight.to(x.dtype).T).view_as(frozen)
+        low, up = linear(pair.lora_A, x).flatten(0, 1), pair.lora_B.weight.to(x.dtype).T
+        return torch.addmm(frozen.flatten(0, 1), low, up, beta=scale, alpha=scale).view_as(frozen)
 
     def forward(self, h: Tensor, shared: Tensor | None) -> Tensor:
+        """As in Block.feed, the hidden layer is GAIN times its true value, which makes QuickGELU a SiLU."""
         mlp, normed = self.block.layers.mlp, self.block.layers.ln_2(h)
-        hidden = mlp.gelu(self._adapted("c_fc", normed, mlp.c_fc(normed) if shared is None else shared))
-        return h + self._adapted("c_proj", hidden, mlp.c_proj(hidden))
+        hidden = self._adapted("c_fc", normed, mlp.c_fc(normed) if shared is None else shared, GAIN)
+        hidden = F.silu(hidden, inplace=not torch.is_grad_enabled())
+        return h + self._adapted(
+            "c_proj", hidden, F.linear(hidden, mlp.c_proj.weight, mlp.c_proj.bias * GAIN), 1 / GAIN
+        )
 
     def tensors(self) -> dict[str, nn.Parameter]:
         """Named as peft names them in open_clip's model."""
@@ -95,6 +100,9 @@ class Expert(nn.Module):
         self.image: Any = nn.ModuleList(kind(b, backbone.image.width, settings.rank) for b in backbone.image.blocks)
         self.text: Any = nn.ModuleList(kind(b, backbone.text.width, settings.rank) for b in backbone.text.blocks)
         self.to(backbone.device).eval()
+
+    def image_features(self, images: Cut) -> Tensor:
+        return self.backbone.image.features(images, self.image)
 
     def embed_images(self, images: Cut) -> Tensor:
         return self.backbone.image.top(images, self.image)

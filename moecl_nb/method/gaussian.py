@@ -1,8 +1,10 @@
 """A Gaussian over an expert's image embeddings, and the Mahalanobis distance from it (section 3.3, Eq. 7)."""
 
+from functools import cache
 from typing import NamedTuple, Self
 
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from moecl_nb.errors import TrainingError
@@ -12,6 +14,8 @@ from moecl_nb.settings import Settings
 # embedding's mean square as variance. It is roughly how much CLIP's embeddings vary within a task.
 VARIANCE_FLOOR = 0.25
 
+_thread_pools = cache(ThreadpoolController)
+
 
 def covariance(embeddings: Tensor, settings: Settings) -> Tensor:
     """Regularised, because a task can have fewer images than dimensions."""
@@ -19,12 +23,17 @@ def covariance(embeddings: Tensor, settings: Settings) -> Tensor:
     centred, identity = embeddings - embeddings.mean(0), torch.eye(width, dtype=embeddings.dtype)
     if settings.covariance == "ridge":
         return centred.T @ centred / max(count - 1, 1) + settings.ridge * identity
-    from sklearn.covariance import ledoit_wolf_shrinkage
-
     sample = centred.T @ centred / count
-    shrinkage = float(ledoit_wolf_shrinkage(centred.numpy(), assume_centered=True)) if count > 2 else 0.0
+    shrinkage = _shrinkage(centred) if count > 2 else 0.0
     floor = VARIANCE_FLOOR * embeddings.square().mean() / count
     return (1 - shrinkage) * sample + torch.maximum(shrinkage * sample.trace() / width, floor) * identity
+
+
+def _shrinkage(centred: Tensor) -> float:
+    from sklearn.covariance import ledoit_wolf_shrinkage
+
+    with _thread_pools().limit(limits=1, user_api="blas"):  # NumPy's idle threads would spin against torch's
+        return float(ledoit_wolf_shrinkage(centred.numpy(), assume_centered=True))
 
 
 class Gaussians(NamedTuple):

@@ -20,6 +20,7 @@ from moecl_nb.method import store
 from moecl_nb.settings import Settings
 
 MAX_CLASSES, MAX_TASKS = 20_000, 1_000
+FIXED = {"method", "depth", "text_depth", "transform", "adapter", "rank", "statistics", "fallback", "experts"}
 CHUNK = 8192  # images scored at a time, so that memory does not grow with their number
 
 
@@ -138,9 +139,9 @@ class Learner(ABC):
         with torch.no_grad(), torch.random.fork_rng([]):
             return self._scores(inputs) if self.tasks_ else self.zero_shot(inputs.frozen).cpu().numpy()
 
-    def _chunks(self, images: Iterable[Any]) -> Iterator[Inputs]:
-        if not self.labels_:
-            raise InputError("The model knows no classes yet. Call partial_fit or add_candidates first.")
+    def _chunks(self, images: Iterable[Any], trained: bool = False) -> Iterator[Inputs]:
+        if not (self.tasks_ if trained else self.labels_):
+            raise InputError("The model has learned nothing yet. Call partial_fit first.")
         sources = as_sources(images)
         return (self.inputs(sources[start : start + CHUNK]) for start in range(0, len(sources), CHUNK))
 
@@ -195,7 +196,7 @@ class Learner(ABC):
 
     @classmethod
     def load(cls, folder: str | Path, **settings: Any) -> Self:
-        """`settings` may move the model (device, backbone's folder) or change how it goes on."""
+        """`settings` may move the model or change how it goes on, but not what is FIXED."""
         manifest, parts = store.read(Path(folder))
         model = cls(**manifest["settings"] | settings)
         for name in {

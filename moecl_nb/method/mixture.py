@@ -1,14 +1,13 @@
 """Mixing Expertise with Confidence: one isolated expert per task, trained and weighed by confidence."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from safetensors.torch import load, save
+from scipy.special import softmax
 from torch import Tensor
 
 from moecl_nb.backbone.inputs import Inputs
@@ -16,46 +15,13 @@ from moecl_nb.backbone.pixels import to_device
 from moecl_nb.backbone.tower import Cut
 from moecl_nb.data.images import Source
 from moecl_nb.data.tasks import Stream, Task
-from moecl_nb.errors import InputError
-from moecl_nb.method import store, temperature, training, weighting
+from moecl_nb.method import plus, store, temperature, training, weighting
 from moecl_nb.method.expert import Expert, shared_work
 from moecl_nb.method.gaussian import Gaussians, reach
 from moecl_nb.method.learner import Learner
+from moecl_nb.method.member import Member, votes
+from moecl_nb.method.statistics import ClassStatistics
 from moecl_nb.method.weighting import Vote
-
-
-@dataclass(frozen=True, eq=False)
-class Member:
-    """A trained expert and what it remembers of its task. None of it ever changes."""
-
-    expert: Expert
-    classes: Tensor  # (own,) positions among the model's classes
-    texts: Tensor  # (own, embedding) its own prompts, with which it flags later tasks
-    gaussians: Gaussians
-    reach: Tensor
-
-    @cached_property
-    def files(self) -> dict[str, bytes]:
-        statistics = {
-            "classes": self.classes,
-            "texts": self.texts,
-            "reach": self.reach,
-            **self.gaussians._asdict(),
-        }
-        files = {
-            "adapter_model.safetensors": save(dict(self.expert.tensors())),
-            "task.safetensors": save(statistics),
-        }
-        return files | (
-            {"adapter_config.json": self.expert.peft_config()} if self.expert.settings.adapter == "lora" else {}
-        )
-
-    @classmethod
-    def from_files(cls, expert: Expert, files: dict[str, bytes]) -> "Member":
-        expert.assign(load(files["adapter_model.safetensors"]))
-        task = {name: tensor.to(expert.backbone.device) for name, tensor in load(files["task.safetensors"]).items()}
-        gaussians = Gaussians(task["means"], task["whiteners"])
-        return cls(expert.requires_grad_(False), task["classes"], task["texts"], gaussians, task["reach"])
 
 
 class Flags(NamedTuple):
@@ -73,9 +39,10 @@ class ExpertMixture(Learner):
     >>> model.predict(images)
     """
 
-    methods = ("moe", "moe-released")
+    methods = ("moe-plus", "moe", "moe-released")
 
     members_: tuple[Member, ...] = ()
+    spaces_: tuple[plus.Space, ...] = ()  # moe-plus alone
     flags_: Flags
 
     def inputs(self, images: Sequence[Source], rng: np.random.Generator | None = None) -> Inputs:
@@ -84,38 +51,60 @@ class ExpertMixture(Learner):
         return inputs
 
     def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
-        settings, device = self.settings, self.backbone.device
+        settings, backbone, project = self.settings, self.backbone, self.backbone.image.head.project
         batch_rng, crop_rng = rng.spawn(2)
         inputs, prompts = self.inputs(task.images, crop_rng), self.prompts([self.labels_[c] for c in classes])
-        targets = to_device(task.targets, device)
+        targets = to_device(task.targets, backbone.device)
 
-        earlier = inputs.apply(*(member.expert.embed_images for member in self.members_)) if self.members_ else []
-        flags, confidence = self._flag(earlier, classes[task.targets])
-        tau = to_device(temperature.temperatures(flags.any(axis=0), settings), device)
+        # Earlier experts flag the images that they are surest of (Eq. 3). moe-plus asks frozen CLIP in the same pass.
+        readers = [backbone.image.features] * bool(settings.statistics) + [
+            m.expert.image_features for m in self.members_
+        ]
+        features = inputs.apply(*readers) if readers else []
+        flags, confidence = self._flag(
+            map(project, features[len(features) - len(self.members_) :]), classes[task.targets]
+        )
 
-        expert = Expert(self.backbone, settings)
-
-        def loss(batch: Cut, index: Tensor) -> Tensor:
-            return temperature.tempered_loss(expert(batch, prompts), targets[index], tau[index], settings)
-
-        if len(classes) > 1:  # one class gives no gradient
-            lr = settings.lr * (task.lr_scale if settings.domain_lr else 1)
-            if settings.order == "mixed":
-                plan = training.mixed(len(inputs), settings, batch_rng)
-            else:
-                plan = training.two_phase(flags.any(axis=0), settings, batch_rng)
-            losses = (loss(*step) for step in inputs.indexed(plan.batches))
-            training.descend(training.adamw(expert.train().parameters(), lr), plan.rates, losses)
+        # A new expert trains, with a lower temperature on those (Eq. 4). One class alone gives it no gradient.
+        expert = Expert(backbone, settings)
+        if len(classes) > 1:
+            self._train(expert, inputs, prompts, targets, flags.any(axis=0), task.lr_scale, batch_rng)
         expert.eval().requires_grad_(False)
 
-        (embeddings,), texts = inputs.apply(expert.embed_images), expert.embed_prompts(prompts)
+        # It is frozen for good, and remembers where its images lie (Eq. 7).
+        features += inputs.apply(expert.image_features)
+        embeddings, texts = project(features[-1]), expert.embed_prompts(prompts)
         gaussians = Gaussians.fit(embeddings, targets, settings)
-        may_fall_back = settings.fallback == "distance" or self.unlearned().sum() > len(classes)
-        limit = torch.tensor(reach(embeddings, targets, settings) if may_fall_back else torch.inf)
-        self.members_ = (*self.members_, Member(expert, to_device(classes, device), texts, gaussians, limit))
-        self.flags_ = Flags(flags, confidence, self.backbone.logits(embeddings, texts).softmax(1).amax(1).cpu().numpy())
+        has_candidates = settings.fallback == "distance" or self.unlearned().sum() > len(classes)
+        limit = reach(embeddings, targets, settings) if has_candidates and not settings.statistics else torch.inf
+        self.members_ += (Member(expert, to_device(classes, backbone.device), texts, gaussians, torch.tensor(limit)),)
+        self.flags_ = Flags(flags, confidence, backbone.logits(embeddings, texts).softmax(1).amax(1).cpu().numpy())
+        if settings.statistics:
+            wanted = features if settings.statistics == "experts" else features[:1]
+            self.spaces_ = plus.extended(self.spaces_, wanted, targets, len(classes))
 
-    def _flag(self, embeddings: list[Tensor], truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _train(
+        self,
+        expert: Expert,
+        inputs: Inputs,
+        prompts: Cut,
+        targets: Tensor,
+        flagged: np.ndarray,
+        lr_scale: float,
+        rng: np.random.Generator,
+    ) -> None:
+        settings = self.settings
+        tau = to_device(temperature.temperatures(flagged, settings), targets.device)
+        mixed = settings.order == "mixed"
+        plan = training.mixed(len(inputs), settings, rng) if mixed else training.two_phase(flagged, settings, rng)
+        losses = (
+            temperature.tempered_loss(expert(batch, prompts), targets[index], tau[index], settings)
+            for batch, index in inputs.indexed(plan.batches)
+        )
+        optimiser = training.adamw(expert.train().parameters(), settings.lr * (lr_scale if settings.domain_lr else 1))
+        training.descend(optimiser, plan.rates, losses)
+
+    def _flag(self, embeddings: Iterable[Tensor], truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Eq. 3, where confidence is an expert's largest probability among its own classes."""
         confidence = np.empty((len(self.members_), len(truth)), np.float32)
         wrong = np.empty(confidence.shape, bool)
@@ -128,71 +117,109 @@ class ExpertMixture(Learner):
         flags = temperature.flag(confidence, self.settings.percentile)
         return flags & wrong if self.settings.flag == "confident-wrong" else flags, confidence
 
-    @torch.no_grad()
-    def votes(self, inputs: Inputs, members: Sequence[Member], prompts: Cut, known: Sequence[int]) -> list[Vote]:
-        """Each expert sees each image and prompt once. `known` lists how many prompts count at each step."""
-
-        def voter(member: Member) -> Any:
-            texts = member.expert.embed_prompts(prompts)
-            last = to_device(np.array(known) - 1, self.backbone.device)
-
-            def vote(batch: Cut) -> Tensor:
-                embeddings = member.expert.embed_images(batch)
-                logits = self.backbone.logits(embeddings, texts)
-                distance = member.gaussians.distance(embeddings)[:, None]
-                return torch.cat([logits[:, member.classes], logits.logcumsumexp(1)[:, last], distance], dim=1)
-
-            return vote
-
-        votes = []
-        for member, columns in zip(members, inputs.apply(*map(voter, members)), strict=True):
-            logits, normalisers, distance = np.split(columns.cpu().numpy(), [len(member.classes), -1], axis=1)
-            votes.append(
-                Vote(
-                    member.classes.cpu().numpy(),
-                    logits,
-                    normalisers,
-                    distance[:, 0],
-                    member.reach.cpu().numpy(),
-                )
-            )
-        return votes
-
-    def _frozen(self, inputs: Inputs) -> np.ndarray:
-        return self.zero_shot(inputs.frozen).cpu().numpy()
+    def _votes(self, inputs: Inputs) -> list[Vote]:
+        return votes(self.members_, inputs, self.prompts(), [len(self.labels_)])
 
     def _scores(self, inputs: Inputs) -> np.ndarray:
-        votes = self.votes(inputs, self.members_, self.prompts(), [len(self.labels_)])
-        frozen = self._frozen(inputs) if self.unlearned().any() else None
-        return weighting.mix(
-            votes, len(self.labels_), self.settings.zeta, frozen=frozen, fallback=self.settings.fallback
-        )
+        return self._decision(inputs)[0]
 
+    def _decision(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+        """Each class's log-score, and each expert's score for each of its classes, side by side."""
+        settings = self.settings
+        if settings.statistics:
+            return self._plus_decision(inputs)
+        cast = self._votes(inputs)
+        frozen = self.zero_shot(inputs.frozen).cpu().numpy() if self.unlearned().any() else None
+        scores = weighting.mix(cast, len(self.labels_), settings.zeta, frozen=frozen, fallback=settings.fallback)
+        return scores, np.hstack(weighting.weighted_votes(cast, settings.zeta))
+
+    def _groups(self) -> tuple[Tensor, Tensor]:
+        """The expert and the class behind each column of the experts' scores."""
+        return torch.tensor([(t, c) for t, task in enumerate(self.tasks_) for c in task.classes]).T.unbind()  # type: ignore[return-value]
+
+    def _plus_decision(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+        (owners, classes), prompts, project = self._groups(), self.prompts(), self.backbone.image.head.project
+
+        def ask(t: int, images: Tensor) -> tuple[Tensor, Tensor]:
+            expert = self.members_[t].expert
+            features = inputs.embedded(expert, expert.image_features, images.numpy())
+            logits = self.backbone.logits(project(features), expert.embed_prompts(prompts))
+            return features, logits.log_softmax(1).cpu()[:, classes]
+
+        zero_shot = self.backbone.logits(inputs.frozen, self.backbone.text.top(prompts)).log_softmax(1).cpu()
+        groups = plus.scores(
+            self.spaces_, owners, inputs.frozen_features, zero_shot[:, classes], self.settings.consulted, ask
+        )
+        best = torch.full_like(zero_shot, -torch.inf).scatter_reduce(1, classes.expand_as(groups), groups, "amax")
+        return self.defer(best.where(best.isfinite(), zero_shot), inputs), groups.numpy()
+
+    @torch.no_grad()
+    def decide(self, images: Iterable[Any]) -> pd.DataFrame:
+        """Each image's label and confidence, and the expert that gave it. Expert 0 is frozen CLIP."""
+        rows = []
+        for inputs in self._chunks(images, trained=True):
+            (scores, groups), (owners, classes) = self._decision(inputs), self._groups()
+            best = scores.argmax(axis=1)
+            knows = classes.numpy() == best[:, None]
+            expert = (owners.numpy()[np.where(knows, groups, -np.inf).argmax(axis=1)] + 1) * knows.any(axis=1)
+            rows += zip(self.classes_[best], softmax(scores.astype(float), axis=1).max(axis=1), expert, strict=True)
+        return pd.DataFrame(rows, columns=["label", "confidence", "expert"])
+
+    @torch.no_grad()
     def explain(self, images: Iterable[Any]) -> pd.DataFrame:
-        """A row for each image and expert: its distance, its weight, its best class and that class's probability."""
-        if not self.members_:
-            raise InputError("The model has no experts yet. Call partial_fit first.")
-        tables, start = [], 0
-        for inputs in self._chunks(images):
-            votes = self.votes(inputs, self.members_, self.prompts(), [len(self.labels_)])
-            tables.append(weighting.explain(votes, self.classes_, self.settings.zeta, first_image=start))
-            start += len(inputs)
+        """A row for each image and expert: its distance, its weight, its best class and that class's probability.
+
+        The weight is Eq. 8's or, in moe-plus, the share of the final probability that the expert's classes get.
+        """
+        tables: list[pd.DataFrame] = []
+        for inputs in self._chunks(images, trained=True):
+            table = weighting.explain(self._votes(inputs), self.classes_, self.settings.zeta)
+            if self.spaces_:
+                shares = np.split(
+                    softmax(self._decision(inputs)[1], axis=1),
+                    np.cumsum([len(t.classes) for t in self.tasks_[:-1]], dtype=int),
+                    axis=1,
+                )
+                best = [
+                    self.classes_[task.classes][own.argmax(axis=1)]
+                    for task, own in zip(self.tasks_, shares, strict=True)
+                ]
+                weight, score = (
+                    np.stack([reduce(own, axis=1) for own in shares], axis=1).ravel() for reduce in (np.sum, np.max)
+                )
+                table = table.assign(
+                    weight=weight,
+                    best_class=np.stack(best, axis=1).ravel(),
+                    probability=score / weight.clip(1e-30),
+                    score=score,
+                )
+            tables.append(table.assign(image=table.image + sum(map(len, tables)) // len(self.members_)))
         return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
     def observe(self, test: Inputs, stream: Stream) -> dict[str, np.ndarray]:
         """Only the newest expert votes: the others' votes are already on record, for every step."""
-        (vote,) = self.votes(test, self.members_[-1:], self.prompts(stream.classes), stream.known)
-        first_of_many_domains = len(self.members_) == 1 and self.unlearned().any()
-        return (
-            vote._asdict() | self.flags_._asdict() | ({"frozen": self._frozen(test)} if first_of_many_domains else {})
-        )
+        if self.spaces_:
+            return super().observe(test, stream)
+        (vote,) = votes(self.members_[-1:], test, self.prompts(stream.classes), stream.known)
+        observed = vote._asdict() | self.flags_._asdict()
+        if len(self.members_) == 1 and self.unlearned().any():
+            observed["frozen"] = self.zero_shot(test.frozen).cpu().numpy()
+        return observed
 
     def trainable_parameters(self) -> int:
         return sum(tensor.numel() for member in self.members_ for tensor in member.expert.parameters())
 
     def parts(self) -> store.Parts:
-        return {f"expert-{i}": member.files for i, member in enumerate(self.members_, 1)}
+        parts = {f"expert-{t}": member.files for t, member in enumerate(self.members_, 1)}
+        for t, space in enumerate(self.spaces_):
+            parts[f"space-{t}"] = {"statistics.safetensors": save(space.statistics._asdict())}
+        return parts
 
     def _restore(self, parts: store.Parts) -> None:
-        files = [parts[f"expert-{i + 1}"] for i in range(len(self.tasks_))]
-        self.members_ = tuple(Member.from_files(Expert(self.backbone, self.settings), own) for own in files)
+        def named(kind: str) -> list[dict[str, bytes]]:
+            return [files for name, files in parts.items() if name.startswith(kind)]
+
+        self.members_ = tuple(Member.from_files(Expert(self.backbone, self.settings), own) for own in named("expert"))
+        self.spaces_ = tuple(
+            plus.Space(ClassStatistics(**load(own["statistics.safetensors"]))) for own in named("space")
+        )

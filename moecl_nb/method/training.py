@@ -66,11 +66,12 @@ def descend(
 ) -> None:
     """One step for each loss that `losses` yields. A GPU is asked for the loss only now and then, to keep it busy."""
     steps = progress(zip(rates, losses, strict=True), "Training", "step", total=len(rates))
+    peaks = [group["lr"] for group in optimiser.param_groups]
     for step, (rate, loss) in enumerate(steps, 1):
         if (loss.is_cpu or step % 50 == 0 or step == len(rates)) and not loss.isfinite():
             raise TrainingError(f"the loss is {loss.item()} at step {step}.")
-        for group in optimiser.param_groups:
-            group["lr"] = optimiser.defaults["lr"] * rate
+        for group, peak in zip(optimiser.param_groups, peaks, strict=True):
+            group["lr"] = peak * rate
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()

@@ -58,7 +58,7 @@ def mix(
     return np.where(foreign[:, None], frozen, scores)
 
 
-def explain(votes: Sequence[Vote], names: np.ndarray, zeta: float | None, first_image: int = 0) -> pd.DataFrame:
+def explain(votes: Sequence[Vote], names: np.ndarray, zeta: float | None) -> pd.DataFrame:
     """Each image's path through the experts, who are numbered from 1."""
     distances = np.stack([vote.distance for vote in votes])
     columns = {
@@ -68,6 +68,6 @@ def explain(votes: Sequence[Vote], names: np.ndarray, zeta: float | None, first_
         "probability": np.exp([vote.log_probabilities().max(axis=1) for vote in votes]),
     }
     expert, image = np.indices(distances.shape)
-    columns = {"image": image + first_image, "expert": expert + 1, **columns}
+    columns = {"image": image, "expert": expert + 1, **columns}
     table = pd.DataFrame({name: column.T.ravel() for name, column in columns.items()})
     return table.assign(score=table.weight * table.probability)

@@ -55,7 +55,7 @@ def run_key(stream: Stream, settings: Settings) -> str:
     """Changes with the settings, the data, the weights and the code, unless the record would be the same."""
     kind = learner_class(settings.method)
     ignored = {"profile", "backbone"} | (set() if kind.seeded else {"seed"})
-    if settings.method in ("moe", "moe-released"):  # their records hold votes, which are weighed when read
+    if not settings.statistics:  # the mixture's record holds votes, which are weighed when read
         ignored |= {"zeta", "fallback"}
     code = [code_digest(module) for module in (kind.__module__, loop.__name__)]
     return digest(

@@ -1,0 +1,203 @@
+"""A notebook's assistant: it fetches runs at the chosen profile, and files tables, figures and verdicts for the report."""
+
+import ast
+import io
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from moecl_nb.backbone.weights import backbone_id
+from moecl_nb.data.tasks import Stream
+from moecl_nb.errors import MissingError, unknown
+from moecl_nb.files import cache_folder, digest, write_whole
+from moecl_nb.settings import METHODS, Settings
+from moecl_nb.study import suite, text
+from moecl_nb.study.claims import CLAIMS, Effect
+from moecl_nb.study.learners import code_digest
+from moecl_nb.study.record import Record
+from moecl_nb.study.run import prepare, run_stream
+
+Runs = list[Record]  # one for each seed
+
+
+class Study:
+    def __init__(
+        self,
+        name: str,
+        profile: str,
+        data: str = "",
+        out: str | Path = "report",
+        settings: Mapping[str, Any] | None = None,
+        seeds: int = 0,
+    ) -> None:
+        """`settings` apply to every run. `seeds` = 0 takes the profile's count."""
+        _refuse_unknown_parameters()
+        self.name, self.profile, self.data, self.out = name, profile, data or None, Path(out)
+        self.overrides = dict(settings or {})
+        self.settings = Settings.resolve("moe-released", profile, **self.overrides)
+        self.seeds, self.rival_seeds = (int(seeds) or table[profile] for table in (suite.SEEDS, suite.RIVAL_SEEDS))
+        self.entries: dict[str, dict[str, Any]] = {}
+        self._used: dict[str, str] = {}
+        self._file("versions", kind="setup", text=repr(self))
+
+    def __repr__(self) -> str:
+        changed = "".join(f", {key}={value}" for key, value in self.overrides.items())
+        return f"{self.profile} profile: {backbone_id(self.settings.backbone)}, depth {self.settings.depth}{changed}"
+
+    def streams(self, part: str, named: str = "") -> list[str]:
+        """The profile's streams whose data can be had, or those `named`, as in "cifar100 10, imagenet-r"."""
+        available = []
+        for stream in text.listed(named) or suite.STREAMS[part][self.profile]:
+            try:
+                self.prepare(stream)
+                available.append(stream)
+            except MissingError as error:
+                self.missing(stream, error)
+        return available
+
+    def need(self, part: str, named: str = "") -> str:
+        """The one stream without which a notebook has nothing to say."""
+        stream = named or suite.STREAMS[part][self.profile][0]
+        self.prepare(stream)
+        return stream
+
+    def prepare(self, stream: str, method: str = "moe-released", **settings: Any) -> tuple[Stream, Settings]:
+        benchmark, _, steps = stream.rpartition(" ")
+        if Path(stream).is_dir() or not steps.isdigit():
+            benchmark, steps = stream, ""
+        options = {"steps": int(steps) if steps else None, "profile": self.profile, "data": self.data}
+        loaded, resolved = prepare(benchmark, method, **options | self.overrides | settings)
+        self._used[loaded.name] = (
+            "in full" if loaded.complete else "a sample" if "digits" not in loaded.name else "bundled"
+        )
+        return loaded, resolved
+
+    def runs(self, stream: str, method: str = "moe-released", seeds: int = 0, **settings: Any) -> Runs:
+        """Stored runs are loaded, and the rest are made now."""
+        count = seeds or (self.seeds if method in suite.OURS else self.rival_seeds)
+        first = self.settings.seed
+        return [run_stream(*self.prepare(stream, method, **settings, seed=first + k)) for k in range(count)]
+
+    def compare(self, streams: Sequence[str], methods: str = "all") -> dict[str, dict[str, Runs]]:
+        """Runs by stream and method. `methods` is "all", "paper" (no rivals) or a list."""
+        results: dict[str, dict[str, Runs]] = {stream: {} for stream in streams}
+        for stream in streams:
+            groups = {
+                "all": [*suite.OURS, "zero-shot", *suite.rivals(stream)],
+                "paper": ["moe-released", "moe", "zero-shot"],
+            }
+            for method in groups.get(methods) or text.listed(methods):
+                if method not in METHODS:
+                    raise unknown("method", method, METHODS)
+                try:
+                    results[stream][method] = self.runs(stream, method)
+                except MissingError as error:
+                    self.missing(f"{method} on {stream}", error)
+        return results
+
+    def remember(self, compute: Callable[..., pd.DataFrame], *arguments: Any) -> pd.DataFrame:
+        """A table that is slow to make, stored like a run under its code, data and settings."""
+        named = [getattr(argument, "fingerprint", argument) for argument in arguments]
+        key = repr([compute.__name__, code_digest(compute.__module__), backbone_id(self.settings.backbone), named])
+        file = cache_folder("runs") / f"{digest(key)}.parquet"
+        try:
+            return pd.read_parquet(file)
+        except (OSError, ValueError):
+            write_whole(file, (table := compute(*arguments)).to_parquet())
+            return table
+
+    def table(self, name: str, table: pd.DataFrame, caption: str, of: Sequence[str] = ()) -> pd.DataFrame:
+        """Write CSV and LaTeX. `of` names the paper's tables or figures that this one answers."""
+        shown, caption = text.readable(table), self._captioned(caption)
+        write_whole(self.out / "tables" / f"{name}.csv", text.csv(table.assign(setup=self._setup())).encode())
+        write_whole(self.out / "tables" / f"{name}.tex", text.latex(shown, caption).encode())
+        self._file(
+            name, kind="table", caption=caption, of=list(of), columns=list(shown), rows=shown.to_numpy().tolist()
+        )
+        return shown.style.hide().format(escape="html")
+
+    def figure(self, name: str, figure: Figure, caption: str, of: Sequence[str] = ()) -> Any:
+        """Write PNG and PDF, with the profile, backbone and data in the margin."""
+        from IPython.display import Image
+
+        figure.text(1, 0, self._setup(), ha="right", va="top", fontsize=7, color="0.4")
+        for kind in ("pdf", "png"):
+            figure.savefig(
+                file := io.BytesIO(),
+                format=kind,
+                dpi=130,
+                bbox_inches="tight",
+                metadata={"CreationDate": None} if kind == "pdf" else None,
+            )
+            write_whole(self.out / "figures" / f"{name}.{kind}", file.getvalue())
+        self._file(name, kind="figure", caption=self._captioned(caption), of=list(of))
+        return Image(file.getvalue(), width=int(85 * figure.get_figwidth()))
+
+    def claim(self, key: str, effects: Mapping[str, Effect]) -> None:
+        """Judge one of the paper's claims on these comparisons."""
+        claim = CLAIMS[key]
+        name = claim.weakest(effects)
+        verdict, ours = claim.verdict(effects[name]), f"{effects[name]} {claim.unit} ({name})"
+        self._file(key, kind="claim", verdict=verdict, ours=ours, profile=self.profile)
+
+    def judge_rivals(self, results: Mapping[str, Mapping[str, Runs]]) -> None:
+        """Does moe-released beat each rival, on every stream that both ran?"""
+        from moecl_nb.study.claims import gain
+
+        effects: dict[str, dict[str, Effect]] = {}
+        for stream, runs in results.items():
+            for rival in runs if "moe-released" in runs else []:
+                if (key := f"{runs[rival][0].stream.kind} {rival}") in CLAIMS:
+                    effects.setdefault(key, {})[stream] = gain(runs["moe-released"], runs[rival])
+        for key, comparisons in effects.items():
+            self.claim(key, comparisons)
+
+    def not_run(self, of: Sequence[str], reason: str) -> None:
+        self._file(f"not run {of}", kind="skipped", of=list(of), text=reason)
+
+    def missing(self, what: str, error: Exception) -> None:
+        print(f"Not run: {what}. {error}")
+        self._file(f"missing {what}", kind="missing", text=f"{what}: {error}")
+
+    def answer(self, *findings: str) -> Any:
+        """The notebook's conclusion: its findings, then its verdicts."""
+        from IPython.display import HTML
+
+        verdicts = [
+            f"{CLAIMS[key].text}: {entry['verdict']} at this profile. Ours {entry['ours']}; quoted {CLAIMS[key].published}."
+            for key, entry in self.entries.items()
+            if entry["kind"] == "claim"
+        ]
+        self._file("answer", kind="answer", findings=list(findings))
+        return HTML(text.bullets([*findings, *verdicts, f"{self._setup()}. {text.versions()}."]))
+
+    def _setup(self) -> str:
+        by_extent = {extent: [n for n in self._used if self._used[n] == extent] for extent in self._used.values()}
+        return "; ".join([repr(self), *(f"{', '.join(names)} ({extent})" for extent, names in by_extent.items())])
+
+    def _captioned(self, caption: str) -> str:
+        return f"{caption} [{self._setup()}]"
+
+    def _file(self, key: str, **entry: Any) -> None:
+        self.entries[key] = entry
+        write_whole(self.out / "entries" / f"{self.name}.json", json.dumps(self.entries, indent=1).encode())
+
+
+def _refuse_unknown_parameters() -> None:
+    """papermill only warns of a misspelt parameter. The cell that it injects follows the notebook's own."""
+    try:
+        from IPython import get_ipython
+    except ImportError:
+        return
+    cells = shell.user_ns["In"] if (shell := get_ipython()) else []
+    for declared, injected in zip(cells, cells[1:], strict=False):
+        if injected.startswith("# Parameters\n") and (extra := _assigned(injected) - _assigned(declared)):
+            raise unknown("notebook parameter", min(extra), sorted(_assigned(declared)))
+
+
+def _assigned(cell: str) -> set[str]:
+    return {node.id for node in ast.walk(ast.parse(cell)) if isinstance(node, ast.Name)}

@@ -1,0 +1,68 @@
+"""Each stage's speed on this machine, against the floor that its matrix-product rate sets."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from moecl_nb.backbone.clip import Backbone
+from moecl_nb.backbone.pixels import Transform
+from moecl_nb.method.expert import Expert, shared_work
+from moecl_nb.settings import Settings
+from moecl_nb.study.overheads import seconds
+
+
+def stages(settings: Settings) -> pd.DataFrame:
+    """The floor is a stage's counted operations at the rate of one large product in the same precision."""
+    backbone = Backbone(settings)
+    device, tower, on_gpu = backbone.device, backbone.image, backbone.device.type == "cuda"
+    count, repeats = (256, 10) if on_gpu else (32, 5)
+    square = torch.randn(2 * [8192 if on_gpu else 2048], device=device, dtype=tower.dtype)
+    rate = 2 * len(square) ** 3 / min(seconds(lambda: square @ square, repeats))
+
+    rng = np.random.default_rng(settings.seed)
+    transform, images = (
+        Transform(backbone.resolution, device),
+        rng.integers(256, size=(count, 32, 32, 3), dtype=np.uint8),
+    )
+    pixels, expert = transform([transform.decode(image) for image in images]), Expert(backbone, settings)
+    cut, prompts = tower.trunk(pixels), backbone.prompts([f"a photo of the number {n}." for n in range(10)])
+    cut = cut._replace(shared=shared_work(backbone, settings)(cut.tokens))
+    targets = torch.arange(count, device=device) % 10
+
+    def open_clip() -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=tower.dtype == torch.bfloat16):
+            return backbone.model.encode_image(pixels)
+
+    @torch.enable_grad()
+    def train() -> Tensor:
+        return torch.autograd.grad(F.cross_entropy(expert(cut, prompts), targets), list(expert.parameters()))[0]
+
+    work: dict[str, Callable[[], Tensor]] = {
+        "decode and resize": lambda: transform([transform.decode(image) for image in images]),
+        "open_clip's encode_image": open_clip,
+        "frozen pass (trunk and top)": lambda: tower.top(tower.trunk(pixels)),
+        "trunk": lambda: tower.trunk(pixels).tokens,
+        "one expert, predicting": lambda: expert.embed_images(cut),
+        "one expert, training": train,
+    }
+    rows = []
+    for name, stage in work.items():
+        with torch.no_grad():
+            with FlopCounterMode(display=False) as counter:
+                stage()
+            taken = float(np.median(seconds(stage, repeats)))
+        floor = counter.get_total_flops() / rate
+        rows.append(
+            {
+                "stage": name,
+                "images/s": round(count / taken, 1),
+                "% of floor": round(100 * floor / taken),
+                "floor GFLOP/s": round(rate / 1e9),
+            }
+        )
+    return pd.DataFrame(rows)
