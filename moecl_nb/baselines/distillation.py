@@ -107,8 +107,8 @@ class Distiller(Baseline):
         for batch in self.inputs(images, rng).batches(
             training.shuffled(np.arange(len(images)), steps, self.settings, rng)
         ):
-            pair = (self.backbone.logits(model.embed(batch), texts) for model in (student, teacher))
-            yield self.settings.distillation * distillation_loss(*pair)
+            ours, theirs = (self.backbone.logits(model.embed(batch), texts) for model in (student, teacher))
+            yield self.settings.distillation * distillation_loss(ours, theirs)
 
     def _random_texts(self, count: int, rng: np.random.Generator) -> Cut:
         start, end = self.backbone.tokenize("").tolist()

@@ -19,7 +19,11 @@ class StreamingLda(Baseline):
 
     def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
         features = F.normalize(self.inputs(task.images).frozen)
-        self.keep(**self._statistics(features.shape[1]).add(features, torch.tensor(classes[task.targets]), len(self.labels_))._asdict())
+        self.keep(
+            **self._statistics(features.shape[1])
+            .add(features, torch.tensor(classes[task.targets]), len(self.labels_))
+            ._asdict()
+        )
 
     def _scores(self, inputs: Inputs) -> np.ndarray:
         features = F.normalize(inputs.frozen).cpu().double()

@@ -92,4 +92,6 @@ class Proof(Baseline):
     @torch.no_grad()
     def _scores(self, inputs: Inputs) -> np.ndarray:
         network, context = self.restored(Network(inputs.frozen.shape[1], len(self.tasks_))).eval(), self._context()
-        return torch.cat([sum(network(batch, *context)) for batch in inputs.frozen.split(64)]).cpu().numpy()
+        return (
+            torch.cat([torch.stack(network(batch, *context)).sum(0) for batch in inputs.frozen.split(64)]).cpu().numpy()
+        )

@@ -1,5 +1,7 @@
 """RAPF (Huang et al., 2024; "CIL-CLIP" in Table 3): one linear map on frozen features, replayed from Gaussians."""
 
+from bisect import bisect
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -57,7 +59,7 @@ class Rapf(Baseline):
             return value + (torch.cat(gaps, dim=1) + MARGIN).relu().mean() if gaps else value
 
         batches = training.mixed(len(features), self.settings, rng).batches
-        rates = [0.1 ** np.searchsorted([4 / 15, 10 / 15], (k + 1) / len(batches)) for k in range(len(batches))]
+        rates = [0.1 ** bisect([4 / 15, 10 / 15], k / len(batches)) for k in range(len(batches))]
         losses = (loss(*step) for step in enumerate(batches))
         training.descend(training.adamw(mapping.parameters(), self.settings.lr), rates, losses)
         if self.tasks_:

@@ -1,6 +1,6 @@
 """The benchmarks: how each dataset is cut into a stream of tasks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +17,7 @@ XTAIL = [
     *("aircraft", "caltech101", "cifar100", "dtd", "eurosat", "flowers102"),
     *("food101", "mnist", "oxford-pets", "stanford-cars", "sun397"),
 ]
+DIGIT_GROUPS = {"chalk": "012", "ink": "345", "neon": "6789"}
 
 
 class Benchmark(NamedTuple):
@@ -128,12 +129,13 @@ def _class_incremental(request: _Request) -> list[_Step]:
     return [_Step(dataset, {key: labels[key] for key in group}, [labels[key] for key in group]) for group in groups]
 
 
-def _labels(dataset: str, keys: Iterable[str], template: str | None, domain: str = "") -> dict[str, Label]:
+def _labels(dataset: str, keys: Sequence[str], template: str | None, domain: str = "") -> dict[str, Label]:
     names = protocol(dataset).get("prompt_names", {})
     if dataset == "imagenet-a":
         from timm.data import ImageNetInfo
 
-        names = ImageNetInfo().label_descriptions(as_dict=True)
+        synsets = ImageNetInfo()
+        names = {key: synsets.label_name_to_description(key).split(",")[0] for key in keys}
     return {key: Label.named(names.get(key, key), template, domain) for key in keys}
 
 
@@ -174,11 +176,8 @@ def _domains(request: _Request) -> list[_Step]:
     if request.steps != count:
         raise InputError(f"{request.name} has one step for each of its {count} domains. Leave out the step count.")
     steps = []
-    for name, keys in [(name, None) for name in names] or [
-        ("chalk", "012"),
-        ("ink", "345"),
-        ("neon", "6789"),
-    ]:
+    for name in names or DIGIT_GROUPS:
+        keys = DIGIT_GROUPS.get(name)
         entry = CATALOGUE.get(name, {"template": f"a photo of the number {{}} in {name}."})
         dataset = request.sample(digits.load(name)) if keys else request.load(name)
         if request.name == "xtail" and len(dataset.classes) != entry["classes"]:

@@ -75,10 +75,7 @@ def load_folder(folder: Path) -> Dataset:
 def load(name: str, data: str | Path | None, shots: int | None = None, test_shots: int | None = None) -> Dataset:
     """From the data folder if it is there, else from its public source. Never anything in its place."""
     root = data_folder(data)
-    if root and (root / name).is_dir():
-        found = sources.from_folder(root / name)
-    else:
-        found = _download(name, shots, test_shots)
+    found = sources.from_folder(root / name) if root and (root / name).is_dir() else _download(name, shots, test_shots)
     if aliases := protocol(name).get("aliases"):
         found = found._replace(splits=[[(image, aliases.get(c, c)) for image, c in rows] for rows in found.splits])
     complete = _check(name, found)

@@ -54,10 +54,10 @@ class Lora(nn.Module):
             raise InputError("A ResNet has no MLP for LoRA to adapt. Set adapter=bottleneck.")
         super().__init__()
         self.block = block
-        layers = nn.ModuleDict({"c_fc": block.layers.mlp.c_fc, "c_proj": block.layers.mlp.c_proj})
+        layers: Any = nn.ModuleDict({"c_fc": block.layers.mlp.c_fc, "c_proj": block.layers.mlp.c_proj})
         inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(layers)), layers)
         # Keeping the factors alone lets every expert share the frozen product of the first layer.
-        factors = {name: {"lora_A": w.lora_A["default"], "lora_B": w.lora_B["default"]} for name, w in layers.items()}  # type: ignore[index]
+        factors = {name: {"lora_A": w.lora_A["default"], "lora_B": w.lora_B["default"]} for name, w in layers.items()}
         self.mlp = nn.ModuleDict({name: nn.ModuleDict(pair) for name, pair in factors.items()}).float()
 
     @staticmethod

@@ -68,7 +68,7 @@ class ExpertMixture(Learner):
         # A new expert trains, with a lower temperature on those (Eq. 4). One class alone gives it no gradient.
         expert = Expert(backbone, settings)
         if len(classes) > 1:
-            self._train(expert, inputs, prompts, targets, flags.any(axis=0), task.lr_scale, batch_rng)
+            self._train(expert, inputs, prompts, targets, flags, task.lr_scale, batch_rng)
         expert.eval().requires_grad_(False)
 
         # It is frozen for good, and remembers where its images lie (Eq. 7).
@@ -89,11 +89,11 @@ class ExpertMixture(Learner):
         inputs: Inputs,
         prompts: Cut,
         targets: Tensor,
-        flagged: np.ndarray,
+        flags: np.ndarray,
         lr_scale: float,
         rng: np.random.Generator,
     ) -> None:
-        settings = self.settings
+        settings, flagged = self.settings, np.asarray(flags.any(axis=0))
         tau = to_device(temperature.temperatures(flagged, settings), targets.device)
         mixed = settings.order == "mixed"
         plan = training.mixed(len(inputs), settings, rng) if mixed else training.two_phase(flagged, settings, rng)
@@ -156,7 +156,7 @@ class ExpertMixture(Learner):
     @torch.no_grad()
     def decide(self, images: Iterable[Any]) -> pd.DataFrame:
         """Each image's label and confidence, and the expert that gave it. Expert 0 is frozen CLIP."""
-        rows = []
+        rows: list[tuple[str, float, int]] = []
         for inputs in self._chunks(images, trained=True):
             (scores, groups), (owners, classes) = self._decision(inputs), self._groups()
             best = scores.argmax(axis=1)

@@ -61,7 +61,9 @@ def extended(spaces: Sequence[Space], features: Sequence[Tensor], targets: Tenso
     if len(features) > 1:
         spaces.append(spaces[0].carried(features[0], features[-1]))
     before = len(spaces[0].statistics.counts)
-    return tuple(space.add(own, before + targets, before + classes) for space, own in zip(spaces, features, strict=True))
+    return tuple(
+        space.add(own, before + targets, before + classes) for space, own in zip(spaces, features, strict=True)
+    )
 
 
 def combine(statistics: Tensor, experts: Tensor, zero_shot: Tensor, counts: Tensor) -> Tensor:

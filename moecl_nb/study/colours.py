@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -131,11 +132,11 @@ def _resnet_trunk(images: list[Source], device: torch.device) -> tuple[Tensor, n
     """What enters the last bottleneck of an ImageNet ResNet-50, and that bottleneck."""
     import timm
 
-    model = timm.create_model(RESNET).eval().to(device)
+    model: Any = timm.create_model(RESNET).eval().to(device)
     model.load_state_dict(load_file(download(f"timm/{RESNET}", "model.safetensors")))
-    last, model.layer4 = model.layer4[-1], model.layer4[:-1]  # type: ignore[index]
+    last, model.layer4 = model.layer4[-1], model.layer4[:-1]
     transform = Transform(224, device, isl=True)  # ImageNet's usual test transform
     batches = (transform([transform.decode(image) for image in images[i : i + 16]]) for i in range(0, len(images), 16))
     return torch.cat(
         [model.forward_features(batch.contiguous(memory_format=torch.channels_last)) for batch in batches]
-    ), last  # type: ignore[operator]
+    ), last

@@ -1,4 +1,4 @@
-"""A notebook's assistant: it fetches runs at the chosen profile, and files tables, figures and verdicts for the report."""
+"""A notebook's assistant: it fetches runs at a profile, and files tables, figures and verdicts for the report."""
 
 import ast
 import io
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from IPython import get_ipython
+from IPython.display import HTML, Image
 from matplotlib.figure import Figure
 
 from moecl_nb.backbone.weights import backbone_id
@@ -16,7 +18,7 @@ from moecl_nb.errors import MissingError, unknown
 from moecl_nb.files import cache_folder, digest, write_whole
 from moecl_nb.settings import METHODS, Settings
 from moecl_nb.study import suite, text
-from moecl_nb.study.claims import CLAIMS, Effect
+from moecl_nb.study.claims import CLAIMS, Effect, gain
 from moecl_nb.study.learners import code_digest
 from moecl_nb.study.record import Record
 from moecl_nb.study.run import prepare, run_stream
@@ -69,12 +71,14 @@ class Study:
         benchmark, _, steps = stream.rpartition(" ")
         if Path(stream).is_dir() or not steps.isdigit():
             benchmark, steps = stream, ""
-        options = {"steps": int(steps) if steps else None, "profile": self.profile, "data": self.data}
+        options: dict[str, Any] = {"steps": int(steps) if steps else None, "profile": self.profile, "data": self.data}
         loaded, resolved = prepare(benchmark, method, **options | self.overrides | settings)
-        self._used[loaded.name] = (
-            "in full" if loaded.complete else "a sample" if "digits" not in loaded.name else "bundled"
-        )
+        self.uses(loaded.name, loaded.complete)
         return loaded, resolved
+
+    def uses(self, data: str, complete: bool = False) -> None:
+        """Name this data in the captions that follow."""
+        self._used[data] = "in full" if complete else "a sample"
 
     def runs(self, stream: str, method: str = "moe-released", seeds: int = 0, **settings: Any) -> Runs:
         """Stored runs are loaded, and the rest are made now."""
@@ -116,14 +120,18 @@ class Study:
         write_whole(self.out / "tables" / f"{name}.csv", text.csv(table.assign(setup=self._setup())).encode())
         write_whole(self.out / "tables" / f"{name}.tex", text.latex(shown, caption).encode())
         self._file(
-            name, kind="table", caption=caption, of=list(of), columns=list(shown), rows=shown.to_numpy().tolist()
+            f"table-{name}",
+            name=name,
+            kind="table",
+            caption=caption,
+            of=list(of),
+            columns=list(shown),
+            rows=shown.to_numpy().tolist(),
         )
         return shown.style.hide().format(escape="html")
 
     def figure(self, name: str, figure: Figure, caption: str, of: Sequence[str] = ()) -> Any:
         """Write PNG and PDF, with the profile, backbone and data in the margin."""
-        from IPython.display import Image
-
         figure.text(1, 0, self._setup(), ha="right", va="top", fontsize=7, color="0.4")
         for kind in ("pdf", "png"):
             figure.savefig(
@@ -134,7 +142,7 @@ class Study:
                 metadata={"CreationDate": None} if kind == "pdf" else None,
             )
             write_whole(self.out / "figures" / f"{name}.{kind}", file.getvalue())
-        self._file(name, kind="figure", caption=self._captioned(caption), of=list(of))
+        self._file(f"figure-{name}", name=name, kind="figure", caption=self._captioned(caption), of=list(of))
         return Image(file.getvalue(), width=int(85 * figure.get_figwidth()))
 
     def claim(self, key: str, effects: Mapping[str, Effect]) -> None:
@@ -146,8 +154,6 @@ class Study:
 
     def judge_rivals(self, results: Mapping[str, Mapping[str, Runs]]) -> None:
         """Does moe-released beat each rival, on every stream that both ran?"""
-        from moecl_nb.study.claims import gain
-
         effects: dict[str, dict[str, Effect]] = {}
         for stream, runs in results.items():
             for rival in runs if "moe-released" in runs else []:
@@ -165,10 +171,9 @@ class Study:
 
     def answer(self, *findings: str) -> Any:
         """The notebook's conclusion: its findings, then its verdicts."""
-        from IPython.display import HTML
-
         verdicts = [
-            f"{CLAIMS[key].text}: {entry['verdict']} at this profile. Ours {entry['ours']}; quoted {CLAIMS[key].published}."
+            f"{CLAIMS[key].text}: {entry['verdict']} at this profile. "
+            f"Ours {entry['ours']}; quoted {CLAIMS[key].published}."
             for key, entry in self.entries.items()
             if entry["kind"] == "claim"
         ]
@@ -187,12 +192,13 @@ class Study:
         write_whole(self.out / "entries" / f"{self.name}.json", json.dumps(self.entries, indent=1).encode())
 
 
+def is_headless() -> bool:
+    """papermill and nbmake run cells with nobody to answer a prompt."""
+    return not getattr(getattr(get_ipython(), "kernel", None), "_allow_stdin", False)
+
+
 def _refuse_unknown_parameters() -> None:
     """papermill only warns of a misspelt parameter. The cell that it injects follows the notebook's own."""
-    try:
-        from IPython import get_ipython
-    except ImportError:
-        return
     cells = shell.user_ns["In"] if (shell := get_ipython()) else []
     for declared, injected in zip(cells, cells[1:], strict=False):
         if injected.startswith("# Parameters\n") and (extra := _assigned(injected) - _assigned(declared)):

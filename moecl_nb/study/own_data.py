@@ -24,7 +24,8 @@ def learn(folder: Path, images: Path, template: str | None, settings: Mapping[st
         if task.fingerprint in [learned.fingerprint for learned in model.tasks_]:
             return f"{folder} has already learned these images; nothing changed."
         model.learn(task).save(folder)
-    return f"Task {len(model.tasks_)}: learned {len(task.classes)} classes from {len(sources)} images. {folder} now knows {len(model.labels_)} classes."
+    learned = f"learned {len(task.classes)} classes from {len(sources)} images"
+    return f"Task {len(model.tasks_)}: {learned}. {folder} now knows {len(model.labels_)} classes."
 
 
 def predict(folder: Path, paths: Sequence[Path], settings: Mapping[str, Any]) -> str:
@@ -48,9 +49,8 @@ def describe(folder: Path) -> str:
     manifest = store.read_manifest(folder)
     names = ["/".join(filter(None, [label["domain"], label["name"]])) for label in manifest["classes"]]
     settings, tasks = manifest["settings"], manifest["tasks"]
-    lines = [
-        f"{settings['method']} on {manifest['weights']}, depth {settings['depth']}: {len(tasks)} tasks, {len(names)} classes"
-    ]
+    recipe = f"{settings['method']} on {manifest['weights']}, depth {settings['depth']}"
+    lines = [f"{recipe}: {len(tasks)} tasks, {len(names)} classes"]
     for number, task in enumerate(tasks, 1):
         lines += [f"Task {number}{task['name'] and ' (' + task['name'] + ')'}, {task['images']} images"]
         lines += [f"  {names[c]}" for c in task["classes"]]

@@ -40,7 +40,7 @@ def sheet(rows: Mapping[str, Sequence[Captioned]]) -> Figure:
 def answers(record: Record, images: Sequence[int]) -> list[Captioned]:
     """Each test image with its true class and the two best answers, and the experts that gave them."""
     names, experts = [label.name for label in record.stream.classes], diagnostics.class_tasks(record) + 1
-    test, row = record.stream.test, []
+    test, row = record.stream.test, list[Captioned]()
     for i, p in zip(images, softmax(record.scores()[list(images)], axis=1), strict=True):
         best = np.argsort(-p)[:2]
         lines = [f"true: {names[test.targets[i]]}", *(f"E{experts[c]} {names[c]} {p[c]:.2f}" for c in best)]

@@ -37,7 +37,9 @@ _MUTED = [
 ]
 
 
-def style(method: str) -> dict[str, Any]:
+def style(method: str, joined: bool = True) -> dict[str, Any]:
+    if not joined:
+        return style(method) | {"linestyle": "", "markersize": 7, "alpha": 0.85}
     if method in _MAIN:
         return {"color": _MAIN[method], "linewidth": 2, "zorder": 3, "marker": "o", "markersize": 3}
     i = _RIVALS.index(method)
@@ -102,8 +104,9 @@ def dots(compared: Mapping[str, Mapping[str, Runs]], names: Sequence[str]) -> Fi
     figure, axes = grid(len(panels))
     for panel, (stream, name) in zip(axes, panels, strict=True):
         for method, records in compared[stream].items():
-            look = style(method) | {"linestyle": "", "markersize": 6, "alpha": 0.8}
-            panel.plot([record.metrics[name] for record in records], [method] * len(records), **look)
+            panel.plot(
+                [record.metrics[name] for record in records], [method] * len(records), **style(method, joined=False)
+            )
         panel.set(title=_title(stream), xlabel=f"{name.title()} accuracy (%)")
         panel.invert_yaxis()
     return figure
@@ -119,9 +122,7 @@ def accuracy_against_cost(methods: Mapping[str, Runs]) -> Figure:
     for method, records in methods.items():
         last, spent = np.mean([record.metrics["last"] for record in records]), tables.costs(records)
         for panel, (cost, label) in zip(axes, costs.items(), strict=True):
-            panel.plot(
-                spent[cost], last, label=method, **style(method) | {"linestyle": "", "markersize": 8}, clip_on=False
-            )
+            panel.plot(spent[cost], last, label=method, **style(method, joined=False), clip_on=False)
             panel.set_xscale("symlog", linthresh=0.1 if cost == "predict s" else 1)
             panel.set_xlabel(label)
             panel.xaxis.set_major_formatter("{x:g}")
@@ -215,7 +216,7 @@ def reliability(runs: Mapping[str, Runs]) -> Figure:
 def variances(table: pd.DataFrame) -> Figure:
     """The distribution of predictive variance under each condition, for unflagged and flagged images."""
     figure, axes = grid(2, size=(4.2, 3.1), sharex=True, sharey=True)
-    edges = np.geomspace(*table.variance.quantile([0.001, 0.999]), 40)
+    edges = np.geomspace(table.variance.quantile(0.001), table.variance.quantile(0.999), 40)
     for panel, flagged in zip(axes, (False, True), strict=True):
         groups = table[table.flagged == flagged].groupby("condition", sort=False).variance
         for (name, values), colour in zip(groups, ["black", BLUE, ORANGE], strict=False):

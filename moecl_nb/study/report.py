@@ -26,7 +26,7 @@ TEMPLATES.filters["cell"] = lambda cell: re.sub(r"([\\|*_`\[\]])", r"\\\1", str(
 def write(out: Path) -> None:
     """index.html, and README.md: the same results as a gallery that a git host renders."""
     filed = {file.stem: json.loads(file.read_bytes()) for file in sorted((out / "entries").glob("*.json"))}
-    entries = [entry | {"name": name} for own in filed.values() for name, entry in own.items()]
+    entries = [entry for own in filed.values() for entry in own.values()]
     titles = {path.stem: notebooks.title(path) for path in notebooks.find([])}
     claims = _claims(filed)
     write_whole(out / "tables" / "claims.csv", text.csv(pd.DataFrame(claims)).encode())

@@ -115,6 +115,14 @@ def by_domain(methods: Mapping[str, Runs]) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def by_model(parts: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """Accuracy on each part of some rows of (model, run, right)."""
+    accuracy = pd.DataFrame({name: rows.groupby(["model", "run"]).right.mean() for name, rows in parts.items()})
+    return pd.DataFrame(
+        {"model": model, **spread(runs.to_dict("records"))} for model, runs in accuracy.groupby("model")
+    )
+
+
 def leaders(compared: Mapping[str, Mapping[str, Runs]]) -> list[str]:
     """A sentence for each stream: its methods from best to worst."""
     sentences = []

@@ -62,14 +62,15 @@ def variance_table(stream: Stream, settings: Settings, prior: float, sample: int
     The sample stands for its whole task in the curvature. Flags are those of the run with temperature.
     """
     tempered = ExpertMixture(**settings.model_dump())
-    plain = ExpertMixture(**settings.model_dump() | {"tau_lb": settings.tau_ub})
+    plain = ExpertMixture(**settings.model_copy(update={"tau_lb": settings.tau_ub}).model_dump())
     tables = []
     for t, task in enumerate(progress(stream.tasks, "Laplace posterior", "task")):
-        plain.learn(task), tempered.learn(task)
+        plain.learn(task)
+        tempered.learn(task)
         if t == 0:  # nothing is flagged yet
             continue
         index = np.random.default_rng(t).permutation(len(task.images))[:sample]
-        flagged = tempered.flags_.flags.any(axis=0)[index]
+        flagged = np.asarray(tempered.flags_.flags[:, index].any(axis=0))
         (images,), prompts = (
             plain.inputs([task.images[i] for i in index]).batches([np.arange(len(index))]),
             plain.prompts(task.classes),

@@ -1,0 +1,176 @@
+"""Stored models, and `learn`, `predict`, `show` and `cache`: nothing is lost."""
+
+import csv
+import errno
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import open_clip
+import pytest
+import torch
+from conftest import COLOURS, TASKS, cli, command, swatches, write_classes
+
+from moecl_nb import ExpertMixture
+from moecl_nb.errors import InputError
+from moecl_nb.files import cache_folder
+from moecl_nb.study import housekeeping, own_data
+
+IMAGES = swatches(COLOURS, 1, seed=9)[0]
+
+
+@pytest.fixture
+def folders(tmp_path):
+    return [write_classes(tmp_path / f"task {t}", task) for t, task in enumerate(TASKS)]
+
+
+@pytest.fixture
+def model(tmp_path, folders, quick):
+    own_data.learn(tmp_path / "model", folders[0], None, quick)
+    return tmp_path / "model"
+
+
+def answers(folder):
+    return ExpertMixture.load(folder, device="cpu").predict_proba(IMAGES)
+
+
+def test_learn_show_and_predict(tmp_path, quick):
+    folder, name = write_classes(tmp_path / "paints", TASKS[0], 30), '=SUM(1,"é") <b>{0}'
+    (folder / "red").rename(folder / name)
+    assert cli("learn", tmp_path / "model", folder, **quick).returncode == 0
+    assert f"Task 1 (paints), 60 images\n  {name}\n  green" in cli("show", tmp_path / "model").stdout
+    rows = list(
+        csv.DictReader(cli("predict", tmp_path / "model", folder / name, folder / "green/30.png").stdout.splitlines())
+    )
+    assert list(rows[0]) == ["path", "label", "confidence", "expert"]
+    assert [row["label"] for row in rows] == [f"'{name}"] * 30 + ["green"]
+    assert {file.suffix for file in (tmp_path / "model").rglob("*.*")} <= {".json", ".safetensors", ""}
+
+
+@pytest.mark.parametrize("method", ExpertMixture.methods)
+def test_models_of_format_1_still_open(tiny_clip, method):
+    folder = Path(__file__).with_name("format-1")
+    model = ExpertMixture.load(folder / method, backbone=tiny_clip, device="cpu")
+    np.testing.assert_allclose(
+        model.predict_proba(IMAGES), json.loads((folder / "answers.json").read_bytes())[method], atol=1e-3
+    )
+    assert len(model.partial_fit(*swatches(TASKS[2])).classes_) == 6
+
+
+@torch.no_grad()
+def test_a_lora_expert_loads_with_plain_peft(model, tiny_clip):
+    from peft import PeftModel
+
+    ours, pixels = ExpertMixture.load(model, device="cpu"), torch.randn(2, 3, 32, 32)
+    theirs = PeftModel.from_pretrained(
+        open_clip.create_model(f"local-dir:{tiny_clip}"), next(model.glob("expert-1-*")), torch_device="cpu"
+    )
+    expert, cut = ours.members_[0].expert, ours.backbone.image.trunk(pixels)
+    assert not torch.allclose(expert.embed_images(cut), ours.backbone.image.top(cut), atol=1e-4)
+    torch.testing.assert_close(expert.embed_images(cut), theirs.encode_image(pixels))
+    torch.testing.assert_close(
+        expert.embed_prompts(ours.backbone.prompts(["red"])), theirs.encode_text(open_clip.tokenize("red"))
+    )
+
+
+def test_a_full_disk_at_any_write_leaves_the_old_model(model, folders, monkeypatch, tmp_path):
+    before, unbroken, fsync = answers(model), shutil.copytree(model, tmp_path / "unbroken"), os.fsync
+    own_data.learn(unbroken, folders[1], None, {"device": "cpu"})
+    for failures in range(20):
+        room = iter([True])  # each try gets one file further
+
+        def fill(descriptor, room=room):
+            if not next(room, False):
+                raise OSError(errno.ENOSPC, "No space left on device")
+            fsync(descriptor)
+
+        monkeypatch.setattr("os.fsync", fill)
+        try:
+            own_data.learn(model, folders[1], None, {"device": "cpu"})
+            assert failures >= 6
+            break
+        except OSError:
+            np.testing.assert_array_equal(answers(model), before)
+    np.testing.assert_array_equal(answers(model), answers(unbroken))
+    assert sorted(path.name for path in model.rglob("*")) == sorted(path.name for path in unbroken.rglob("*"))
+
+
+KILL_AT_RENAME = """
+import os, signal, sys
+from moecl_nb.cli import main
+target = sys.argv.pop(1)
+def kill(event, args):
+    if event in ("os.rename", "shutil.rmtree") and target in f"{event} {args}":
+        os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(kill)
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("moment", "tasks"), [("task.safetensors", 1), ("model.json", 1), ("shutil.rmtree (PosixPath", 2)]
+)
+def test_a_killed_learn_loses_nothing_and_can_be_repeated(model, folders, tmp_path, moment, tasks):
+    unbroken = shutil.copytree(model, tmp_path / "unbroken")
+    own_data.learn(unbroken, folders[1], None, {"device": "cpu"})
+    killed = subprocess.run(
+        [sys.executable, "-c", KILL_AT_RENAME, moment, "learn", model, folders[1], "--set=device=cpu"]
+    )
+    assert killed.returncode == -9 and len(ExpertMixture.load(model).tasks_) == tasks
+    own_data.learn(model, folders[1], None, {"device": "cpu"})
+    np.testing.assert_array_equal(answers(model), answers(unbroken))
+
+
+def test_two_learns_at_once_keep_both_tasks(model, folders):
+    processes = [subprocess.Popen(command("learn", model, folder)) for folder in folders[1:]]
+    assert [process.wait() for process in processes] == [0, 0]
+    assert sorted(ExpertMixture.load(model).classes_) == sorted(COLOURS)
+
+
+def test_a_corrupt_image_is_named_and_nothing_is_learned(model, folders):
+    (folders[1] / "blue/broken.jpg").write_text("not a picture")
+    with pytest.raises(InputError, match="broken.jpg"):
+        own_data.learn(model, folders[1], None, {})
+    assert len(ExpertMixture.load(model).tasks_) == 1
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("expert-1-*/task.safetensors", lambda content: content[:-1] + b"!", "damaged: .*task.safetensors"),
+        ("model.json", lambda content: content[:40], "model.json is damaged"),
+        ("model.json", lambda content: content.replace(b'"red"', b'"rod"'), "model.json is damaged"),
+        ("model.json", lambda content: content.replace(b'"format": 1', b'"format": 2'), "format 2.*Upgrade"),
+    ],
+)
+def test_damaged_and_newer_models_are_refused_by_name(model, file, change, message):
+    (path,) = model.glob(file)
+    path.write_bytes(change(path.read_bytes()))
+    with pytest.raises(InputError, match=message):
+        ExpertMixture.load(model)
+
+
+def test_a_model_is_never_saved_among_other_files_or_reshaped(model, folders):
+    with pytest.raises(InputError, match="not a model"):
+        ExpertMixture.load(model).save(folders[1])
+    with pytest.raises(InputError, match="depth=1, which cannot change"):
+        own_data.learn(model, folders[1], None, {"depth": "2"})
+
+
+def test_clearing_the_cache_touches_nothing_else(model, monkeypatch, tmp_path):
+    monkeypatch.setenv("MOECL_CACHE", str(tmp_path))
+    (tmp_path / "runs").mkdir()
+    before = answers(model)
+    assert list(cache_folder("trunk").rglob("*"))
+    housekeeping.clear()
+    assert not cache_folder("trunk").exists() and (tmp_path / "runs").exists()
+    np.testing.assert_array_equal(answers(model), before)
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, moecl_nb.cli; print({'torch', 'numpy', 'pydantic'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
