@@ -81,7 +81,7 @@ def test_class_names_stay_text(tmp_path):
 
 
 def test_each_playground_control_redraws_its_panels(quick):
-    stream, settings = prepare("digits", profile="demo", lr=0.1, **quick)
+    stream, settings = prepare("digits", profile="demo", lr=0.01, **quick)
     playground = Playground(stream, settings)
     playground.widget()
     assert np.array_equal(playground.record.scores(), run_stream(stream, settings).scores())

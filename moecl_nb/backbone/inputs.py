@@ -67,6 +67,8 @@ class Inputs:
     @torch.no_grad()
     def apply(self, *functions: Callable[[Cut], Tensor], index: np.ndarray | None = None) -> list[Tensor]:
         """Each function's output for every image, or for those in `index`, from one pass through the trunk."""
+        if not functions:
+            return []
         plan = _split(np.arange(len(self)) if index is None else index, 512 if self._resident else self.pass_size)
         outputs = [[function(cut) for function in functions] for cut in _shown(self.batches(plan), plan)]
         return [torch.cat(parts) for parts in zip(*outputs, strict=True)]

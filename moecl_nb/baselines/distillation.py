@@ -130,4 +130,4 @@ class Distiller(Baseline):
     @torch.no_grad()
     def _scores(self, inputs: Inputs) -> np.ndarray:
         network = self.restored(Tops(self.backbone))
-        return self.backbone.logits(*inputs.apply(network.embed), network.text.top(self.prompts())).cpu().numpy()
+        return self.backbone.logits(inputs.apply(network.embed)[0], network.text.top(self.prompts())).cpu().numpy()

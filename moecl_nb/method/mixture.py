@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 from safetensors.torch import load, save
-from scipy.special import softmax
+from scipy.special import log_softmax, logsumexp, softmax
 from torch import Tensor
 
 from moecl_nb.backbone.inputs import Inputs
@@ -57,13 +57,9 @@ class ExpertMixture(Learner):
         targets = to_device(task.targets, backbone.device)
 
         # Earlier experts flag the images that they are surest of (Eq. 3). moe-plus asks frozen CLIP in the same pass.
-        readers = [backbone.image.features] * bool(settings.statistics) + [
-            m.expert.image_features for m in self.members_
-        ]
-        features = inputs.apply(*readers) if readers else []
-        flags, confidence = self._flag(
-            map(project, features[len(features) - len(self.members_) :]), classes[task.targets]
-        )
+        frozen = [backbone.image.features] if settings.statistics else []
+        features = inputs.apply(*frozen, *(member.expert.image_features for member in self.members_))
+        flags, confidence = self._flag(map(project, features[len(frozen) :]), classes[task.targets])
 
         # A new expert trains, with a lower temperature on those (Eq. 4). One class alone gives it no gradient.
         expert = Expert(backbone, settings)
@@ -110,10 +106,8 @@ class ExpertMixture(Learner):
         wrong = np.empty(confidence.shape, bool)
         for i, (member, embedded) in enumerate(zip(self.members_, embeddings, strict=True)):
             best = self.backbone.logits(embedded, member.texts).softmax(1).max(1)
-            confidence[i], wrong[i] = (
-                best.values.cpu().numpy(),
-                member.classes[best.indices].cpu().numpy() != truth,
-            )
+            confidence[i] = best.values.cpu().numpy()
+            wrong[i] = member.classes[best.indices].cpu().numpy() != truth
         flags = temperature.flag(confidence, self.settings.percentile)
         return flags & wrong if self.settings.flag == "confident-wrong" else flags, confidence
 
@@ -135,7 +129,8 @@ class ExpertMixture(Learner):
 
     def _groups(self) -> tuple[Tensor, Tensor]:
         """The expert and the class behind each column of the experts' scores."""
-        return torch.tensor([(t, c) for t, task in enumerate(self.tasks_) for c in task.classes]).T.unbind()  # type: ignore[return-value]
+        owners, classes = torch.tensor([(t, c) for t, task in enumerate(self.tasks_) for c in task.classes]).T
+        return owners, classes
 
     def _plus_decision(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
         (owners, classes), prompts, project = self._groups(), self.prompts(), self.backbone.image.head.project
@@ -173,26 +168,16 @@ class ExpertMixture(Learner):
         """
         tables: list[pd.DataFrame] = []
         for inputs in self._chunks(images, trained=True):
-            table = weighting.explain(self._votes(inputs), self.classes_, self.settings.zeta)
+            cast = self._votes(inputs)
+            weights = weighting.log_weights(np.stack([vote.distance for vote in cast]), self.settings.zeta)
             if self.spaces_:
-                shares = np.split(
-                    softmax(self._decision(inputs)[1], axis=1),
-                    np.cumsum([len(t.classes) for t in self.tasks_[:-1]], dtype=int),
-                    axis=1,
-                )
-                best = [
-                    self.classes_[task.classes][own.argmax(axis=1)]
-                    for task, own in zip(self.tasks_, shares, strict=True)
+                final, owners = log_softmax(self._decision(inputs)[1], axis=1), self._groups()[0].numpy()
+                weights = np.stack([logsumexp(final[:, owners == t], axis=1) for t in range(len(cast))])
+                cast = [
+                    v._replace(logits=final[:, owners == t], normalisers=weights[t, :, None])
+                    for t, v in enumerate(cast)
                 ]
-                weight, score = (
-                    np.stack([reduce(own, axis=1) for own in shares], axis=1).ravel() for reduce in (np.sum, np.max)
-                )
-                table = table.assign(
-                    weight=weight,
-                    best_class=np.stack(best, axis=1).ravel(),
-                    probability=score / weight.clip(1e-30),
-                    score=score,
-                )
+            table = weighting.explain(cast, self.classes_, weights)
             tables.append(table.assign(image=table.image + sum(map(len, tables)) // len(self.members_)))
         return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 

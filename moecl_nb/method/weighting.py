@@ -58,12 +58,12 @@ def mix(
     return np.where(foreign[:, None], frozen, scores)
 
 
-def explain(votes: Sequence[Vote], names: np.ndarray, zeta: float | None) -> pd.DataFrame:
-    """Each image's path through the experts, who are numbered from 1."""
+def explain(votes: Sequence[Vote], names: np.ndarray, weights: np.ndarray) -> pd.DataFrame:
+    """Each image's path through the experts, who are numbered from 1. `weights` are logarithms."""
     distances = np.stack([vote.distance for vote in votes])
     columns = {
         "distance": distances,
-        "weight": np.exp(log_weights(distances, zeta)),
+        "weight": np.exp(weights),
         "best_class": np.stack([names[vote.classes[vote.logits.argmax(axis=1)]] for vote in votes]),
         "probability": np.exp([vote.log_probabilities().max(axis=1) for vote in votes]),
     }

@@ -106,7 +106,8 @@ class Playground:
             v._replace(logits=v.logits[[i]], normalisers=v.normalisers[[i]], distance=v.distance[[i]])
             for v in self.record.votes
         ]
-        table = weighting.explain(votes, names, self.state["zeta"]).nlargest(5, "score")[::-1]
+        weights = weighting.log_weights(np.stack([vote.distance for vote in votes]), self.state["zeta"])
+        table = weighting.explain(votes, names, weights).nlargest(5, "score")[::-1]
         figure = Figure(figsize=(8.7, 2.4))
         picture, axes = figure.add_axes((0.01, 0.1, 0.2, 0.73)), figure.add_axes((0.46, 0.19, 0.52, 0.68))
         picture.imshow(pictures.thumbnail(test.images[i]))
