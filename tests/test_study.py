@@ -1,6 +1,7 @@
 """The notebooks, the report, the playground and the Laplace posterior."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from conftest import COLOURS, TASKS, cli, swatches
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from moecl_nb import ExpertMixture
+from moecl_nb.settings import METHODS, Settings
 from moecl_nb.study import notebooks, pictures, report, text, variance
 from moecl_nb.study.claims import CLAIMS
 from moecl_nb.study.notebook import Study
@@ -124,3 +126,9 @@ def test_the_delta_method_agrees_with_sampling_and_the_curvature_with_autograd(q
             vector_to_parameters(mean + posterior[0].sqrt() * torch.randn_like(mean), parameters)
             samples.append(variance.top_log_odds(expert(images, prompts), log_p.argmax(1)))
     np.testing.assert_allclose(torch.stack(samples).var(0), predicted[0], rtol=0.25)
+
+
+def test_the_docs_list_every_setting_and_method():
+    page = (Path(__file__).parents[1] / "docs/settings.md").read_text("utf-8")
+    assert all(f"| `{name}` |" in page for name in Settings.model_fields.keys() - {"method", "profile"})
+    assert all(f"`{method}`" in page for method in METHODS)

@@ -44,11 +44,15 @@ class Study:
         self.seeds, self.rival_seeds = (int(seeds) or table[profile] for table in (suite.SEEDS, suite.RIVAL_SEEDS))
         self.entries: dict[str, dict[str, Any]] = {}
         self._used: dict[str, str] = {}
+        self._latest = self.settings  # captions name the backbone of the latest run
         self._file("versions", kind="setup", text=repr(self))
 
     def __repr__(self) -> str:
+        return self._describe(self.settings)
+
+    def _describe(self, settings: Settings) -> str:
         changed = "".join(f", {key}={value}" for key, value in self.overrides.items())
-        return f"{self.profile} profile: {backbone_id(self.settings.backbone)}, depth {self.settings.depth}{changed}"
+        return f"{self.profile} profile: {backbone_id(settings.backbone)}, depth {settings.depth}{changed}"
 
     def streams(self, part: str, named: str = "") -> list[str]:
         """The profile's streams whose data can be had, or those `named`, as in "cifar100 10, imagenet-r"."""
@@ -74,6 +78,7 @@ class Study:
         options: dict[str, Any] = {"steps": int(steps) if steps else None, "profile": self.profile, "data": self.data}
         loaded, resolved = prepare(benchmark, method, **options | self.overrides | settings)
         self.uses(loaded.name, loaded.complete)
+        self._latest = resolved
         return loaded, resolved
 
     def uses(self, data: str, complete: bool = False) -> None:
@@ -132,7 +137,7 @@ class Study:
 
     def figure(self, name: str, figure: Figure, caption: str, of: Sequence[str] = ()) -> Any:
         """Write PNG and PDF, with the profile, backbone and data in the margin."""
-        figure.text(1, 0, self._setup(), ha="right", va="top", fontsize=7, color="0.4")
+        figure.text(1, -0.06 / figure.get_figheight(), self._setup(), ha="right", va="top", fontsize=7, color="0.4")
         for kind in ("pdf", "png"):
             figure.savefig(
                 file := io.BytesIO(),
@@ -178,11 +183,13 @@ class Study:
             if entry["kind"] == "claim"
         ]
         self._file("answer", kind="answer", findings=list(findings))
-        return HTML(text.bullets([*findings, *verdicts, f"{self._setup()}. {text.versions()}."]))
+        return HTML(text.bullets([*findings, *verdicts, f"{self}. {text.versions()}."]))
 
     def _setup(self) -> str:
         by_extent = {extent: [n for n in self._used if self._used[n] == extent] for extent in self._used.values()}
-        return "; ".join([repr(self), *(f"{', '.join(names)} ({extent})" for extent, names in by_extent.items())])
+        return "; ".join(
+            [self._describe(self._latest), *(f"{', '.join(names)} ({extent})" for extent, names in by_extent.items())]
+        )
 
     def _captioned(self, caption: str) -> str:
         return f"{caption} [{self._setup()}]"

@@ -20,7 +20,7 @@ sns.set_theme("paper", "whitegrid", "colorblind")
 mpl.rcParams.update({"text.parse_math": False, "grid.color": "0.92", "axes.edgecolor": "0.6", "legend.frameon": False})
 BLUE, ORANGE, GREEN, RED, *_ = sns.color_palette("colorblind")
 
-_MAIN = {"moe-released": BLUE, "moe": ORANGE, "moe-plus": RED, "zero-shot": "black"}
+_MAIN = {"moe-released": BLUE, "moe": ORANGE, "moe-plus": "#A50F15", "zero-shot": "black"}
 _RIVALS = [method for method in METHODS if method not in _MAIN]
 _MUTED = [
     "#117733",
@@ -72,6 +72,13 @@ def _legend(figure: Figure) -> Figure:
     return figure
 
 
+def _log_axis(axes: Axes, label: str) -> None:
+    """Plain tick labels, since the theme does not parse mathematics."""
+    axes.set(xscale="log", xlabel=label)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
+
+
 def band(axes: Axes, x: Any, rows: Any, label: str, **look: Any) -> None:
     """The mean over seeds, inside a band from the lowest seed to the highest."""
     (line,) = axes.plot(x, np.mean(rows, axis=0), label=label, markevery=max(1, len(x) // 10), **look)
@@ -113,6 +120,7 @@ def dots(compared: Mapping[str, Mapping[str, Runs]], names: Sequence[str]) -> Fi
 
 
 def accuracy_against_cost(methods: Mapping[str, Runs]) -> Figure:
+    """A cost under 0.01 is drawn at 0.01."""
     costs = {
         "train s": "Training, without the trunk (s)",
         "predict s": "Scoring the test set (s)",
@@ -121,11 +129,10 @@ def accuracy_against_cost(methods: Mapping[str, Runs]) -> Figure:
     figure, axes = grid(3, sharey=True)
     for method, records in methods.items():
         last, spent = np.mean([record.metrics["last"] for record in records]), tables.costs(records)
-        for panel, (cost, label) in zip(axes, costs.items(), strict=True):
-            panel.plot(spent[cost], last, label=method, **style(method, joined=False), clip_on=False)
-            panel.set_xscale("symlog", linthresh=0.1 if cost == "predict s" else 1)
-            panel.set_xlabel(label)
-            panel.xaxis.set_major_formatter("{x:g}")
+        for panel, cost in zip(axes, costs, strict=True):
+            panel.plot(max(spent[cost], 0.01), last, label=method, **style(method, joined=False))
+    for panel, label in zip(axes, costs.values(), strict=True):
+        _log_axis(panel, label)
     axes[0].set_ylabel("Last accuracy (%)")
     return _legend(figure)
 
@@ -219,16 +226,10 @@ def variances(table: pd.DataFrame) -> Figure:
     edges = np.geomspace(table.variance.quantile(0.001), table.variance.quantile(0.999), 40)
     for panel, flagged in zip(axes, (False, True), strict=True):
         groups = table[table.flagged == flagged].groupby("condition", sort=False).variance
-        for (name, values), colour in zip(groups, ["black", BLUE, ORANGE], strict=False):
-            panel.stairs(
-                100 * np.histogram(values, edges)[0] / len(values), edges, label=name, color=colour, linewidth=1.4
-            )
-        panel.set(
-            xscale="log",
-            title="Flagged images" if flagged else "Unflagged images",
-            xlabel="Variance of the top class's log-odds",
-        )
-        panel.xaxis.set_major_formatter("{x:g}")
-        panel.xaxis.set_minor_formatter("")
+        for (name, values), colour, line in zip(groups, ["black", BLUE, ORANGE], ["-", "-", ":"], strict=False):
+            shares = 100 * np.histogram(values, edges)[0] / len(values)
+            panel.stairs(shares, edges, label=name, color=colour, linestyle=line, linewidth=1.6)
+        panel.set_title("Flagged images" if flagged else "Unflagged images")
+        _log_axis(panel, "Variance of the top class's log-odds")
     axes[0].set_ylabel("Share of images (%)")
     return _legend(figure)
