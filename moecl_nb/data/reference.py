@@ -6,6 +6,7 @@ import numpy as np
 
 from moecl_nb.data import catalogue
 from moecl_nb.data.images import Source, find_images
+from moecl_nb.data.sources import read_text
 from moecl_nb.data.tasks import Label, Stream, Task
 from moecl_nb.errors import MissingError
 from moecl_nb.settings import Settings
@@ -42,5 +43,5 @@ def load_reference(stream: Stream, settings: Settings, data: str | Path | None) 
                 f"The reference {name} must be a dataset, or a folder of images with a .txt beside each."
             )
         images = list(files)
-        captions = [" ".join(file.with_suffix(".txt").read_text("utf-8-sig").split()[:30]) for file in files]
+        captions = [" ".join(read_text(file.with_suffix(".txt")).split()[:30]) for file in files]
     return Task(images, np.zeros(len(images), int), [Label(text, text) for text in captions], Path(name).name)

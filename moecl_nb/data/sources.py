@@ -69,12 +69,20 @@ def read_parquet(file: Path) -> Rows:
     return [(memoryview(cell.as_buffer()), name) for cell, name in zip(cells, labels, strict=True)]
 
 
+def read_text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+
+
 def _label_names(names: list[str], listing: Path) -> list[str]:
     """ImageNet's classes go by WordNet id, since their names differ from copy to copy."""
     if listing.is_file():
-        ids = re.findall(r"(?m)^\W*(n\d{8})\b", listing.read_text(encoding="utf-8-sig"))
-        if len(ids) == len(names):
-            return ids
+        ids = re.findall(r"\bn\d{8}\b", read_text(listing).lower())
+        if ids and len(ids) != len(names):
+            raise InputError(f"{listing} has {len(ids)} WordNet ids for {len(names)} classes. Give one on each line.")
+        names = ids or names
     if len(names) == 1000 and names[0].startswith("tench"):
         from timm.data import ImageNetInfo
 

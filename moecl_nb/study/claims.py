@@ -79,7 +79,10 @@ CLAIMS = {
     "percentiles": Claim("Percentiles 80 to 95 are alike (Last)", "within 0.4", "05-ablations", "alike"),
     "per class": Claim("Per-class Gaussians add nothing (Last)", "-1.2", "05-ablations", "alike"),
     "router": Claim(
-        "The distance is cheaper than a router", "7.0 in time, 2.7 in memory", "05-ablations", unit="halvings"
+        "The distance is cheaper than a router",
+        "131 times in time, 6.3 in memory",
+        "05-ablations",
+        unit="in log₂ of the ratio",
     ),
     "variance": Claim(
         "Temperature shrinks the tail of the predictive variance", "shown in Figure 8", "07-variance", unit="%"

@@ -25,8 +25,11 @@ from moecl_nb.method import training
 from moecl_nb.settings import Settings
 
 TRAINING_COLOURS = {"0": "red", "1": "blue", "2": "green"}
-SHOTS = {"demo": 12, "laptop": 100, "paper": None}
-STEPS = {"demo": 12, "laptop": 30, "paper": 300}
+SCALES = {
+    "demo": {"shots": 12, "iterations": 12},
+    "laptop": {"shots": 100, "iterations": 30},
+    "paper": {"shots": None, "iterations": 300},
+}
 RESNET = "resnet50.a1_in1k"
 BODY_RATE = 1e-4  # for pretrained layers; a new head learns `HEAD_RATE`
 HEAD_RATE = 1e-2
@@ -36,9 +39,9 @@ def background(image: Source) -> str:
     return list(digits.COLOURS)[int(np.asarray(open_image(image)).mean(axis=(0, 1)).argmax())]
 
 
-def load(profile: str, data: str | Path | None) -> tuple[Task, Task]:
-    """Training and test images: tinted bundled digits at `demo`, and otherwise Colorized MNIST."""
-    if profile == "demo":
+def load(bundled: bool, data: str | Path | None, shots: int | None) -> tuple[Task, Task]:
+    """Training and test images: the bundled digits, tinted, or Colorized MNIST."""
+    if bundled:
         train = [
             row for digit, colour in TRAINING_COLOURS.items() for row in digits.load(colour).train if row[1] == digit
         ]
@@ -58,17 +61,17 @@ def load(profile: str, data: str | Path | None) -> tuple[Task, Task]:
 
     def task(rows: list[tuple[Source, str]]) -> Task:
         images, labels = zip(
-            *catalogue.first_of_each([row for row in rows if row[1] in TRAINING_COLOURS], SHOTS[profile]), strict=True
+            *catalogue.first_of_each([row for row in rows if row[1] in TRAINING_COLOURS], shots), strict=True
         )
         return Task.of(map(open_image, images), labels, template=catalogue.CATALOGUE["colorized-mnist"]["template"])
 
     return task(train), task(test)
 
 
-def predictions(train: Task, test: Task, settings: Settings, runs: int) -> pd.DataFrame:
+def predictions(train: Task, test: Task, settings: Settings, steps: int | None, runs: int) -> pd.DataFrame:
     """Fine-tune each model `runs` times, with the same steps and rates. A row for each model, run and image."""
     settings = settings.model_copy(
-        update={"depth": 1, "text_depth": 1, "iterations": STEPS[settings.profile], "batch_size": 32, "warmup": 3}
+        update={"depth": 1, "text_depth": 1, "iterations": steps, "batch_size": 32, "warmup": 3}
     )
     backbone, images = Backbone(settings), train.images + test.images
     (tokens,) = Inputs(backbone, images).apply(lambda cut: cut.tokens)

@@ -13,6 +13,7 @@ from IPython.display import HTML, Image
 from matplotlib.figure import Figure
 
 from moecl_nb.backbone.weights import backbone_id
+from moecl_nb.data.benchmarks import BENCHMARKS
 from moecl_nb.data.tasks import Stream
 from moecl_nb.errors import MissingError, unknown
 from moecl_nb.files import cache_folder, digest, write_whole
@@ -58,6 +59,7 @@ class Study:
         """The profile's streams whose data can be had, or those `named`, as in "cifar100 10, imagenet-r"."""
         available = []
         for stream in text.listed(named) or suite.STREAMS[part][self.profile]:
+            stream = f"{stream} {BENCHMARKS[stream].steps}" if stream in BENCHMARKS else stream
             try:
                 self.prepare(stream)
                 available.append(stream)
@@ -168,7 +170,7 @@ class Study:
             self.claim(key, comparisons)
 
     def not_run(self, of: Sequence[str], reason: str) -> None:
-        self._file(f"not run {of}", kind="skipped", of=list(of), text=reason)
+        self._file(f"not run: {reason}", kind="skipped", of=list(of), text=reason)
 
     def missing(self, what: str, error: Exception) -> None:
         print(f"Not run: {what}. {error}")

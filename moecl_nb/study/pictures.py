@@ -81,8 +81,8 @@ def diagram() -> Figure:
         "Predicting, with the task unknown": [
             ("One image, and the\nprompts of all classes", grey),
             ("Frozen trunk,\nshared by all experts", grey),
-            ("Each expert: softmax over all,\nthen its own columns only", BLUE),
-            ("Near Gaussians weigh more:\nsoftmax of 1 / (ζ MD) (Eq. 8)", GREEN),
+            ("Each expert keeps its own\ncolumns of a full softmax", BLUE),
+            ("Near Gaussians weigh more:\nsoftmax of 1/(ζ MD) (Eq. 8)", GREEN),
             ("The largest weighted\nscore wins", grey),
         ],
     }
