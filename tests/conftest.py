@@ -2,12 +2,15 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 from safetensors.numpy import save_file
+
+from moecl_nb.files import cache_folder
 
 TINY = {
     "embed_dim": 16,
@@ -75,3 +78,11 @@ def command(*arguments, **settings):
 
 def cli(*arguments, **settings):
     return subprocess.run(command(*arguments, **settings), capture_output=True, encoding="utf-8")
+
+
+def wait_for_a_checkpoint(process):
+    """The folder of a run that has finished a task, and is still going."""
+    while not (saved := list(cache_folder("runs").glob("*/model/model.json"))):
+        assert process.poll() is None
+        time.sleep(0.01)
+    return saved[0].parents[1]

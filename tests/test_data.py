@@ -80,9 +80,11 @@ def test_the_hub_gives_its_size_first_and_only_the_shards_needed(hub, capsys):
     assert "up to 4.0 GB" in capsys.readouterr().err
     assert len(fetched) == 3 and not stream.complete and "revision 0000000000" in stream.origin
     assert [label.prompt for label in stream.tasks[0].classes[2:4]] == [
-        "a bad photo of a oak_tree.",
-        "a bad photo of a pickup_truck.",
+        "a bad photo of a oak tree.",
+        "a bad photo of a pickup truck.",
     ]
+    published, _ = prepare("cifar100", profile="paper", shots=2, test_shots=1)
+    assert published.classes[2].prompt == "a bad photo of a oak_tree."
     assert [number(image) for image in stream.tasks[0].images[:3]] == [0, 15, 44]
     with pytest.raises(InputError, match="400 images, not the published 100 and 60000"):
         prepare("cifar100", profile="paper")

@@ -1,5 +1,7 @@
 """The paper's equations against plain NumPy and SciPy, and the promises of isolated experts."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from sklearn.covariance import LedoitWolf
 
 from moecl_nb import ExpertMixture
 from moecl_nb.errors import InputError, TrainingError
-from moecl_nb.method import temperature, training, weighting
+from moecl_nb.method import learner, temperature, training, weighting
 from moecl_nb.method.expert import Expert
 from moecl_nb.method.gaussian import Gaussians, reach
 from moecl_nb.settings import Settings
@@ -204,3 +206,19 @@ def test_scikit_learn_can_clone_and_cross_validate(quick):
     model = ExpertMixture(**quick).partial_fit(*swatches(TASKS[0]))
     assert (clone(model).settings, clone(model).tasks_) == (model.settings, [])
     assert cross_val_score(model, *swatches(TASKS[1], 30), cv=2).min() > 0.9
+
+
+@pytest.mark.parametrize("method", ["moe-released", "moe-plus"])
+def test_over_50_tasks_memory_grows_only_by_what_is_stored(quick, method, monkeypatch):
+    def live_bytes():
+        gc.collect()
+        return sum(x.nbytes for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter))
+
+    model, images, start = ExpertMixture(method, **quick | {"iterations": 2}), swatches(TASKS[0], 20)[0], None
+    for task in range(50):
+        model.partial_fit(images, [f"class {task} {i % 2}" for i in range(40)])
+        start = start or live_bytes()
+    assert live_bytes() - start < 1.2 * sum(len(file) for part in model.parts().values() for file in part.values())
+    monkeypatch.setattr(learner, "MAX_TASKS", 50)
+    with pytest.raises(InputError, match="at most 50 tasks"):
+        model.partial_fit(*swatches(TASKS[1]))

@@ -2,11 +2,10 @@
 
 import json
 import subprocess
-import time
 
 import numpy as np
 import pytest
-from conftest import DATA, cli, command, needs_data, write_classes
+from conftest import DATA, cli, command, needs_data, wait_for_a_checkpoint, write_classes
 
 from moecl_nb import ExpertMixture
 from moecl_nb.files import cache_folder
@@ -83,11 +82,9 @@ def test_a_damaged_record_is_made_again(quick, colours):
 def test_a_killed_run_resumes_and_ends_like_an_unbroken_one(quick, colours, monkeypatch, tmp_path):
     settings = quick | {"iterations": 150}
     with subprocess.Popen(command("run", colours, "--method=moe-released", **settings)) as process:
-        while not (saved := list(cache_folder("runs").glob("*/model/model.json"))):
-            assert process.poll() is None
-            time.sleep(0.01)
+        folder = wait_for_a_checkpoint(process)
         process.kill()
-    first_step = saved[0].parents[1] / "step-000.npz"
+    first_step = folder / "step-000.npz"
     written = first_step.stat().st_mtime_ns
     assert not first_step.with_name("record.json").exists()
     resumed = run(colours, **settings)

@@ -1,19 +1,22 @@
 """The notebooks, the report, the playground and the Laplace posterior."""
 
 import re
+import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import papermill
+import psutil
 import pytest
 import torch
-from conftest import COLOURS, TASKS, cli, swatches
+from conftest import COLOURS, TASKS, cli, command, swatches, wait_for_a_checkpoint
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from moecl_nb import ExpertMixture
 from moecl_nb.settings import METHODS, Settings
-from moecl_nb.study import notebooks, pictures, report, text, variance
+from moecl_nb.study import notebooks, pictures, report, tables, text, variance
 from moecl_nb.study.claims import CLAIMS
 from moecl_nb.study.notebook import Study
 from moecl_nb.study.playground import Playground
@@ -41,12 +44,16 @@ def test_a_misspelt_parameter_is_fatal_under_plain_papermill(tmp_path):
         papermill.execute_notebook(SHIPPED[0], tmp_path / "out.ipynb", {"profil": "paper", "out": str(tmp_path)})
 
 
-def test_reproduce_runs_what_it_can_and_reports_the_rest(quick, colours, tmp_path, monkeypatch):
+def test_reproduce_survives_a_kill_runs_what_it_can_and_reports_the_rest(quick, colours, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     out = tmp_path / "report"
-    result = cli(
-        "reproduce", "cil", "--out", out, streams=f"{colours}, cifar100 10", methods="moe-released, zero-shot", **quick
-    )
+    arguments = "reproduce", "cil", "--out", out
+    settings = quick | {"streams": f"{colours}, cifar100 10", "methods": "moe-released, zero-shot", "iterations": 100}
+    with subprocess.Popen(command(*arguments, **settings)) as process:
+        wait_for_a_checkpoint(process)
+        for victim in [*psutil.Process(process.pid).children(recursive=True), process]:
+            victim.kill()
+    result = cli(*arguments, **settings)
     assert result.returncode == 1 and "cifar100 10: The dataset cifar100" in result.stderr
     assert pd.read_csv(out / "tables/cil.csv").method.tolist() == ["moe-released", "zero-shot"]
     claims = pd.read_csv(out / "tables/claims.csv")
@@ -132,3 +139,22 @@ def test_the_docs_list_every_setting_and_method():
     page = (Path(__file__).parents[1] / "docs/settings.md").read_text("utf-8")
     assert all(f"| `{name}` |" in page for name in Settings.model_fields.keys() - {"method", "profile"})
     assert all(f"`{method}`" in page for method in METHODS)
+
+
+def test_lab_stays_on_loopback_and_leaves_the_token_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(subprocess, "call", " ".join)
+    started = notebooks.open_lab(tmp_path, [])
+    assert "--ip=127.0.0.1" in started and ".token" not in started
+    assert len(list(tmp_path.glob("*.ipynb"))) == len(SHIPPED)
+
+
+def test_only_the_unchanged_paper_recipe_on_full_data_may_say_reproduced(quick, colours):
+    record = run_stream(*prepare(colours, **quick))
+    paper, full = Settings.resolve("moe-released", "paper", ("cifar100", "cil")), replace(record.stream, complete=True)
+
+    def row(**changes):
+        return tables.results({"cifar100 10": {"moe-released": [replace(record, **changes)]}}).iloc[0]
+
+    assert (row()["last"], row()["quoted last"]) == (record.metrics["last"], 80.6)
+    assert not any("reproduced" in row(**changes) for changes in ({"stream": full}, {"settings": paper}))
+    assert row(stream=full, settings=paper).reproduced == "no"

@@ -60,6 +60,7 @@ class _Request(NamedTuple):
     validation: bool
     order_seed: int
     template: str | None
+    profile: str
 
     def sample(self, dataset: Dataset) -> Dataset:
         dataset = dataset.first(self.shots, self.test_shots)
@@ -113,12 +114,12 @@ def _class_incremental(request: _Request) -> list[_Step]:
     else:
         dataset, name = request.sample(catalogue.load_folder(Path(name))), "folder"
     labels = _labels(name, dataset.classes, request.template or template)
-    if order := protocol(name).get("order"):  # the published prompts keep their underscores
+    if (order := protocol(name).get("order")) and request.profile == "paper":  # its prompts keep their underscores
         prompt = request.template or template or ""
         labels = {key: label._replace(prompt=prompt.replace("{}", label.name)) for key, label in labels.items()}
-    elif name == "digits":
+    if name == "digits":
         order = dataset.classes
-    else:
+    elif not order:
         order = np.random.RandomState(request.order_seed).permutation(dataset.classes).tolist()
     base = [order[:100]] if name == "tiny-imagenet" else []
     rest = order[100:] if base else order
