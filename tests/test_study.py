@@ -90,14 +90,14 @@ def test_class_names_stay_text(tmp_path):
 
 
 def test_each_playground_control_redraws_its_panels(quick):
-    stream, settings = prepare("digits", profile="demo", lr=0.01, **quick)
+    stream, settings = prepare("digits", profile="demo", lr=0.05, **quick)
     playground = Playground(stream, settings)
     playground.widget()
     assert np.array_equal(playground.record.scores(), run_stream(stream, settings).scores())
     for control, value, moved, still in [
         ("image", 50, "path", "task_id"),
+        ("tau", 0.1, "confidence", "flagged"),
         ("zeta", 1e-4, "task_id", "confidence"),
-        ("tau", 0.1, "path", "flagged"),
         ("percentile", 50, "flagged", None),
         ("task", 1, "flagged", None),
     ]:

@@ -8,16 +8,30 @@ from moecl_nb.data.benchmarks import BENCHMARKS
 from moecl_nb.data.catalogue import CATALOGUE, data_folder
 from moecl_nb.study import notebooks, suite
 
-MINUTES: dict[str, tuple[float, float]] = {}  # at demo and at laptop
+SECONDS = {  # measured at demo and at laptop
+    "00-start-here": (6, 7),
+    "01-method": (19, 12),
+    "02-cil": (57, 2034),
+    "03-breeds": (40, 124),
+    "04-xtail": (28, 157),
+    "05-ablations": (38, 719),
+    "06-temperature": (15, 147),
+    "07-variance": (14, 74),
+    "08-task-id": (11, 57),
+    "09-colorized-mnist": (35, 208),
+    "10-playground": (12, 21),
+    "11-beyond-the-paper": (29, 365),
+    "12-your-own-images": (13, 17),
+}
 COSTS_CAPTION = (
-    "The notebooks in order. Minutes were measured on 2 cores, at laptop with the trunk already cached. "
-    "The paper profile needs a GPU, and its runs are counted, not timed."
+    "The notebooks in order, with their time on one or two CPU cores. At laptop, filling the trunk cache first takes "
+    "25 minutes more. The paper profile needs a GPU, and has not been timed."
 )
 
 
 def contents() -> pd.DataFrame:
-    rows = [(path.stem, notebooks.title(path), *MINUTES.get(path.stem, (None, None))) for path in notebooks.find([])]
-    return pd.DataFrame(rows, columns=["notebook", "question", "demo minutes", "laptop minutes"])
+    rows = [(path.stem, notebooks.title(path), *SECONDS.get(path.stem, (None, None))) for path in notebooks.find([])]
+    return pd.DataFrame(rows, columns=["notebook", "question", "demo seconds", "laptop seconds"])
 
 
 def datasets(profile: str, data: str | Path | None) -> pd.DataFrame:

@@ -9,7 +9,7 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from moecl_nb.settings import METHODS
 from moecl_nb.study import diagnostics, metrics, tables
@@ -75,6 +75,7 @@ def _legend(figure: Figure) -> Figure:
 def _log_axis(axes: Axes, label: str) -> None:
     """Plain tick labels, since the theme does not parse mathematics."""
     axes.set(xscale="log", xlabel=label)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter("")
 
