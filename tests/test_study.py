@@ -97,7 +97,7 @@ def test_each_playground_control_redraws_its_panels(quick):
     for control, value, moved, still in [
         ("image", 50, "path", "task_id"),
         ("tau", 0.1, "confidence", "flagged"),
-        ("zeta", 1e-4, "task_id", "confidence"),
+        ("zeta", 1.0, "task_id", "confidence"),
         ("percentile", 50, "flagged", None),
         ("task", 1, "flagged", None),
     ]:
