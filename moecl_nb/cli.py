@@ -4,7 +4,7 @@ import gc
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -28,6 +28,10 @@ def _settings(assignments: list[str] | None) -> dict[str, str]:
     if bad := [text for text in assignments or [] if "=" not in text]:
         raise InputError(f"--set takes KEY=VALUE, such as depth=4, not {bad[0]!r}.")
     return {key.strip(): value for key, value in (text.split("=", 1) for text in assignments or [])}
+
+
+def _listed(heading: str, lines: list[str]) -> str:
+    return "\n- ".join([heading, *lines])
 
 
 @app.command()
@@ -71,14 +75,30 @@ def reproduce(
     data: Data = None,
     out: Out = Path("report"),
     assignments: Set = None,
+    fan_out: Annotated[
+        Literal["local", "slurm"] | None, typer.Option(help="First make the runs side by side, here or on a cluster.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the runs, downloads and time.")] = False,
 ) -> None:
     """Run the notebooks, and write their figures, tables and a report."""
     from moecl_nb.study import reproduce as suite
 
-    failures = suite.reproduce(notebooks or [], profile, data, out, _settings(assignments))
+    configured = suite.configure(notebooks or [], profile, data, out, _settings(assignments))
+    if dry_run or fan_out:
+        from moecl_nb.study import cluster, forecast, plan
+
+        jobs = plan.jobs(configured)
+        if dry_run:
+            print(forecast.describe(jobs))
+            return
+        if failures := cluster.fan_out(jobs, fan_out == "slurm", out / "logs"):
+            raise MoeclError(
+                _listed(f"These runs failed; see {out / 'logs'}. The same command retries them:", failures)
+            )
+    failures = suite.reproduce(configured, out)
     print(out.resolve() / "index.html")
     if failures:
-        raise MoeclError("Not everything ran:\n" + "\n".join(f"- {failure}" for failure in failures))
+        raise MoeclError(_listed("Not everything ran:", failures))
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})

@@ -25,10 +25,10 @@ class Settings(BaseModel):
     seed: int = _setting(0, "Seeds initial weights, batches and crops; never the class order", ge=0)
     device: str = _setting("auto", "auto, cpu, cuda, cuda:N or mps")
 
-    backbone: str = _setting("ViT-B-32", "ViT-B-32, ViT-B-16, RN50, or a folder in open_clip's layout")
+    backbone: str = _setting("ViT-B-32", "ViT-B-32, ViT-B-16, RN50, ViT-B-16-in21k, or a folder in open_clip's layout")
     depth: int = _setting(1, "Experts adapt this many top blocks", ge=1, le=12)
     text_depth: int | None = _setting(None, "The same for the text tower; none follows depth", ge=1, le=12)
-    transform: Literal["clip", "isl"] = _setting("clip", "CLIP's preprocessing, or ISL's for BREEDS")
+    transform: Literal["clip", "isl", "dia"] = _setting("clip", "CLIP's preprocessing, ISL's for BREEDS, or DIA's")
     augment: bool = _setting(False, "Train on random crops; this bypasses the trunk cache")
 
     shots: int | None = _setting(None, "Training images per class; none takes all", ge=1)
@@ -39,7 +39,7 @@ class Settings(BaseModel):
 
     adapter: Literal["lora", "bottleneck"] = _setting("lora", "What an expert is made of")
     rank: int = _setting(12, "LoRA's rank, the bottleneck's width, or rail's random features", ge=1, le=20_000)
-    lr: float = _setting(1e-3, "AdamW's peak learning rate", gt=0)
+    lr: float = _setting(1e-3, "The peak learning rate", gt=0)
     domain_lr: bool = _setting(False, "Scale lr for each X-TAIL domain, as the authors do")
     batch_size: int = _setting(128, "Images per training step", ge=1)
     iterations: int | None = _setting(None, "Training steps per task; none counts epochs", ge=1)
@@ -71,9 +71,13 @@ class Settings(BaseModel):
     shrinkage: float = _setting(0.1, "How far lda shrinks its covariance towards a sphere", gt=0, le=1)
     memory: int = _setting(2000, "Images kept by icarl, proof and clap4clip", ge=1)
     experts: int = _setting(2, "Adapters per block in moe-adapters", ge=2)
-    distillation: float = _setting(5.0, "Weight of the teacher in lwf, lwf-vr, icarl and zscl", ge=0)
+    distillation: float = _setting(5.0, "Weight of the teacher in lwf, lwf-vr, icarl, zscl and dia", ge=0)
     consolidation: float = _setting(0.0, "Weight of zscl's pull towards a task's starting weights", ge=0)
     reference: str = _setting("auto", "zscl's reference data: a dataset, or a folder of captioned images")
+    placement: Literal["mlp", "mhsa", "mix"] = _setting("mlp", "dia's adapters: beside the MLP, Q, K and V, or all")
+    alignment: Literal["pfr", "sdc", "ldc"] = _setting("pfr", "How dia makes features of old classes")
+    margin: float = _setting(0.0, "Taken off the true class's cosine in dia's loss", ge=0, lt=1)
+    patches: int | None = _setting(None, "Patches that dia draws for each step's distillation; none takes all", ge=1)
 
     @field_validator("template")
     @classmethod

@@ -12,7 +12,7 @@ from moecl_nb import ExpertMixture
 from moecl_nb.backbone import weights
 from moecl_nb.backbone.clip import Backbone
 from moecl_nb.backbone.inputs import Inputs
-from moecl_nb.backbone.pixels import IMAGENET_COLOURS, Transform
+from moecl_nb.backbone.pixels import IMAGENET_COLOURS, STYLES, Transform
 from moecl_nb.errors import MissingError
 from moecl_nb.files import cache_folder
 from moecl_nb.method.expert import Expert, shared_work
@@ -97,7 +97,7 @@ def noise(width, height):
 @pytest.mark.parametrize("size", [(32, 32), (20, 50), (64, 64), (301, 97)])
 @pytest.mark.parametrize("isl", [False, True])
 def test_resizing_on_host_and_device_equals_torchvision(size, isl):
-    image, transform = noise(*size), Transform(56, CPU, isl)
+    image, transform = noise(*size), Transform(56, CPU, STYLES["isl" if isl else "clip"])
     colours = IMAGENET_COLOURS if isl else (open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD)
     resize = transforms.Resize(64 if isl else 56, transforms.InterpolationMode.BICUBIC)
     expected = transforms.Compose(

@@ -16,6 +16,7 @@ from moecl_nb.study.learners import learner_class
 
 TEST = swatches(COLOURS, 3, seed=9)
 REFERENCE = Task.of(*swatches(COLOURS, 4, seed=5))
+VARIANTS = [("moe-adapters", {"experts": 6}), ("dia", {"placement": "mix", "alignment": "ldc", "augment": True})]
 
 
 def taught(method, settings, tasks=TASKS, count=8, model=None):
@@ -27,7 +28,7 @@ def taught(method, settings, tasks=TASKS, count=8, model=None):
 
 
 @pytest.mark.parametrize("depth", [1, 2])
-@pytest.mark.parametrize(("method", "extra"), [*((method, {}) for method in METHODS), ("moe-adapters", {"experts": 6})])
+@pytest.mark.parametrize(("method", "extra"), [*((method, {}) for method in METHODS), *VARIANTS])
 def test_conformance(quick, tmp_path, method, extra, depth):
     settings, images = quick | extra | {"depth": depth}, TEST[0]
     model = taught(method, settings, TASKS[:2])

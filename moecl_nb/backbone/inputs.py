@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from moecl_nb.backbone.clip import Backbone
-from moecl_nb.backbone.pixels import Transform, to_device
+from moecl_nb.backbone.pixels import STYLES, Transform, to_device
 from moecl_nb.backbone.tower import Cut
 from moecl_nb.data.images import Source, content_digest
 from moecl_nb.progress import progress
 
-RESIDENT_IMAGES = 20_000  # single-token cuts of up to this many images stay in memory
+RESIDENT_TOKENS = 32_000  # cached cuts of up to this many tokens in all stay in memory
 
 
 class Inputs:
@@ -33,9 +33,9 @@ class Inputs:
         share: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.backbone, self.images, self.share = backbone, images, share
-        self.transform = Transform(backbone.resolution, backbone.device, transform == "isl", rng)
+        self.transform = Transform(backbone.resolution, backbone.device, STYLES[transform], rng)
         tower, on_gpu = backbone.image, backbone.device.type == "cuda"
-        self.single_token = len(tower.blocks) == 1
+        self.single_token = tower.cut_tokens == 1
         # Storing every token pays only where the trunk is slow and is at least half of the work.
         cached = rng is None and (self.single_token or (not on_gpu and len(tower.below) >= len(tower.blocks)))
         dtype = np.float32 if self.single_token else np.float16
@@ -69,7 +69,8 @@ class Inputs:
         """Each function's output for every image, or for those in `index`, from one pass through the trunk."""
         if not functions:
             return []
-        plan = _split(np.arange(len(self)) if index is None else index, 512 if self._resident else self.pass_size)
+        size = 512 if self.single_token and self._resident else self.pass_size
+        plan = _split(np.arange(len(self)) if index is None else index, size)
         outputs = [[function(cut) for function in functions] for cut in _shown(self.batches(plan), plan)]
         return [torch.cat(parts) for parts in zip(*outputs, strict=True)]
 
@@ -96,10 +97,13 @@ class Inputs:
 
     @cached_property
     def _resident(self) -> Cut | None:
-        if self.cache is None or not self.single_token or len(self) > RESIDENT_IMAGES:
+        """Batches are fetched in no fixed order, so that processes which fill the cache at once share the work."""
+        if self.cache is None or len(self) * self.backbone.image.cut_tokens > RESIDENT_TOKENS:
             return None
         plan = _split(np.arange(len(self)), self.pass_size)
-        return self._with_shared(Cut(torch.cat([cut.tokens for cut in _shown(self._stream(plan), plan)])))
+        order = np.random.default_rng().permutation(len(plan))
+        cuts = dict(zip(order, _shown(self._stream([plan[i] for i in order]), plan), strict=True))
+        return self._with_shared(Cut(torch.cat([cuts[i].tokens for i in sorted(cuts)])))
 
     @torch.no_grad()
     def _with_shared(self, cut: Cut) -> Cut:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,21 @@ LIGHTING = np.array([[-0.5675, 0.7192, 0.4009], [-0.5808, -0.0045, -0.8140], [-0
 LIGHTING = LIGHTING * [0.2175, 0.0188, 0.0045]
 
 
+class Style(NamedTuple):
+    colours: tuple[tuple[float, ...], ...]  # each channel's mean and deviation
+    zoom: float = 1  # the short side over the centre crop's
+    least_area: float = 0.9  # of a random crop
+    flips: bool = False
+    jitters: bool = False
+
+
+STYLES = {
+    "clip": Style(CLIP_COLOURS),
+    "isl": Style(IMAGENET_COLOURS, 256 / 224, 0.08, flips=True, jitters=True),
+    "dia": Style(((0, 0, 0), (1, 1, 1)), 256 / 224, 0.05, flips=True),
+}
+
+
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:
     """A copy that does not make the host wait for a GPU."""
     tensor = torch.from_numpy(values)
@@ -25,11 +41,11 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
 
 @dataclass(frozen=True)
 class Transform:
-    """CLIP's preprocessing or, with `isl`, that of the BREEDS protocol. An `rng` turns augmentation on."""
+    """Preprocessing in one of the STYLES. An `rng` turns augmentation on."""
 
     size: int
     device: torch.device
-    isl: bool = False
+    style: Style = STYLES["clip"]
     rng: np.random.Generator | None = None
 
     def decode(self, source: Source) -> np.ndarray:
@@ -41,7 +57,7 @@ class Transform:
             left, top, width, height = self._centre_box(*image.size)
             box = (left, top, min(left + width, image.width), min(top + height, image.height))
             return np.asarray(image.resize((self.size, self.size), Image.Resampling.BICUBIC, box))
-        elif self.isl and image.size == (self.size, self.size):
+        elif self.style.zoom > 1 and image.size == (self.size, self.size):
             return self.decode(image.resize((256, 256), Image.Resampling.BICUBIC))
         return np.asarray(image)
 
@@ -59,15 +75,18 @@ class Transform:
             boxes = np.array([self._centre_box(*size) for size in sizes.astype(int).tolist()])
             boxes[cropped] = 0, 0, self.size, self.size
             pixels = self._resize(pixels, boxes, sizes)
-        if self.isl and self.rng is not None:
+        if self.rng is not None and self.style.flips:
+            flipped = to_device(self.rng.random((len(pixels), 1, 1, 1)) < 0.5, self.device)
+            pixels = torch.where(flipped, pixels.flip(-1), pixels)
+        if self.rng is not None and self.style.jitters:
             pixels = self._recolour(pixels, self.rng)
-        colours = np.array(IMAGENET_COLOURS if self.isl else CLIP_COLOURS, np.float32) * 255
+        colours = np.array(self.style.colours, np.float32) * 255
         mean, deviation = to_device(colours, self.device)[:, :, None, None]
         return (pixels - mean) / deviation
 
     def _centre_box(self, width: int, height: int) -> tuple[float, float, float, float]:
         """(left, top, width, height) of what resizing the short side and cropping the centre keeps."""
-        short = round(self.size * 256 / 224) if self.isl else self.size
+        short = round(self.size * self.style.zoom)
         resized = [int(short * side / min(width, height)) for side in (width, height)]
         left, top = (round((side - self.size) / 2) for side in resized)
         across, down = width / resized[0], height / resized[1]
@@ -75,7 +94,7 @@ class Transform:
 
     def _random_boxes(self, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """torchvision's RandomResizedCrop for a whole batch: the first of ten draws that fits."""
-        area = sizes.prod(axis=1, keepdims=True) * rng.uniform(0.08 if self.isl else 0.9, 1, (len(sizes), 10))
+        area = sizes.prod(axis=1, keepdims=True) * rng.uniform(self.style.least_area, 1, (len(sizes), 10))
         ratio = np.exp(rng.uniform(np.log(3 / 4), np.log(4 / 3), area.shape))
         draws = np.sqrt(np.stack([area * ratio, area / ratio], axis=-1)).round()
         fits = ((draws > 0) & (draws <= sizes[:, None])).all(axis=-1)
@@ -96,12 +115,11 @@ class Transform:
         return (down[:, None] @ pixels).round_().clamp_(0, 255)
 
     def _recolour(self, pixels: Tensor, rng: np.random.Generator) -> Tensor:
-        """ISL's flip, jitter of brightness, contrast and saturation by 0.1, and lighting noise of 0.05."""
-        draws = [rng.random((len(pixels), 1)), rng.uniform(0.9, 1.1, (len(pixels), 3))]
-        draws.append(255 * rng.normal(0, 0.05, (len(pixels), 3)) @ LIGHTING.T)
+        """ISL's jitter of brightness, contrast and saturation by 0.1, and lighting noise of 0.05."""
+        draws = [rng.uniform(0.9, 1.1, (len(pixels), 3)), 255 * rng.normal(0, 0.05, (len(pixels), 3)) @ LIGHTING.T]
         noise = to_device(np.hstack(draws).astype(np.float32), self.device)[:, :, None, None]
-        flip, brightness, contrast, saturation, light = noise.split([1, 1, 1, 1, 3], dim=1)
-        pixels = torch.where(flip < 0.5, pixels.flip(-1), pixels) * brightness
+        brightness, contrast, saturation, light = noise.split([1, 1, 1, 3], dim=1)
+        pixels = pixels * brightness
         grey = 0.299 * pixels[:, :1] + 0.587 * pixels[:, 1:2] + 0.114 * pixels[:, 2:]
         pixels = torch.lerp(grey.mean((2, 3), keepdim=True), torch.lerp(grey, pixels, saturation), contrast)
         return pixels.clamp(0, 255) + light

@@ -47,10 +47,16 @@ class Block:
                 mask = torch.arange(key.shape[1], device=x.device) <= end[:, None, None, None]
         else:
             query, key, value = F.linear(normed, weight, bias).chunk(3, -1)
+        return x + self.mix(query, key, value, mask, causal=end is not None and not self.last)
+
+    def mix(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = False
+    ) -> Tensor:
+        """Attention's output for each query."""
+        attention = self.layers.attn
         query, key, value = (t.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for t in (query, key, value))
-        causal = end is not None and not self.last
         mixed = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
-        return x + attention.out_proj(mixed.transpose(1, 2).flatten(2))
+        return attention.out_proj(mixed.transpose(1, 2).flatten(2))
 
     def feed(self, h: Tensor) -> Tensor:
         """h + MLP(LN(h)). Folding GAIN into the small vectors makes QuickGELU one pass instead of three."""
@@ -68,6 +74,13 @@ class Pooled(Block):
 
     def feed(self, h: Tensor) -> Tensor:
         return h
+
+
+class GeluBlock(Block):
+    """A block of a plain ViT, whose activation is not CLIP's."""
+
+    def feed(self, h: Tensor) -> Tensor:
+        return h + self.layers.mlp(self.layers.ln_2(h))
 
 
 def _read_out(x: Tensor, end: Tensor | None) -> Tensor:
@@ -96,13 +109,20 @@ class Tower:
     head: Head
     width: int
     dtype: torch.dtype
+    tokens: int = 1  # that an image has below the last attention
+    whole_blocks: bool = False  # cut before the attention instead, for a learner that needs every token
+
+    @property
+    def cut_tokens(self) -> int:
+        """How many tokens an image has at the cut."""
+        return self.tokens if self.whole_blocks or len(self.blocks) > 1 else 1
 
     @torch.no_grad()
     def trunk(self, inputs: Tensor, end: Tensor | None = None) -> Cut:
         x = self.embed(inputs)
         for block in self.below:
             x = block.feed(block.attend(x, end))
-        return Cut(self.blocks[0].attend(x, end), end)
+        return Cut(x if self.whole_blocks else self.blocks[0].attend(x, end), end)
 
     def top(self, cut: Cut, adapters: Sequence[Feed] | None = None) -> Tensor:
         """Embeddings (batch, embedding) in float32, not normalised. Without adapters, frozen CLIP's."""
@@ -112,7 +132,7 @@ class Tower:
         """The read-out token (batch, width), just before the projection."""
         x, shared = cut.tokens, cut.shared
         for level, block in enumerate(self.blocks):
-            if level:
+            if level or self.whole_blocks:
                 x, shared = block.attend(x, cut.end), None
             x = block.feed(x) if adapters is None else adapters[level](x, shared)
         return self.head.norm(x[:, 0].float())

@@ -1,4 +1,4 @@
-"""What the rivals share: their state as named tensors, and a memory of images for those that keep one."""
+"""What the rivals share: their state as named tensors, and the Gaussians or images that some replay."""
 
 import io
 from collections.abc import Sequence
@@ -37,6 +37,18 @@ class Baseline(Learner):
 
     def on_device(self, values: np.ndarray) -> Tensor:
         return to_device(values, self.backbone.device)
+
+    def keep_gaussians(self, features: Tensor, targets: Tensor) -> None:
+        """Each class's mean, and an R whose R'R is its covariance. R has no more rows than there were images."""
+        for c in targets.unique().tolist():
+            own = features[targets == c].cpu()
+            deviations = (own - own.mean(0)) / max(len(own) - 1, 1) ** 0.5
+            self.keep(**{f"mean.{c}": own.mean(0), f"factor.{c}": torch.linalg.qr(deviations, mode="r").R})
+
+    def draws(self, c: int, count: int) -> Tensor:
+        """From a class's kept Gaussian."""
+        factor = self.state_[f"factor.{c}"]
+        return (self.state_[f"mean.{c}"] + torch.randn(count, len(factor)) @ factor).to(self.backbone.device)
 
     def memory(self) -> tuple[list[Source], np.ndarray]:
         """The images that are kept, and the group that each was filed under."""

@@ -32,4 +32,4 @@ class StreamingLda(Baseline):
         spherical = max(float(sample.trace()) / width, 1e-6) * torch.eye(width)  # one image a class has no spread
         weights, biases = statistics.discriminant((1 - shrinkage) * sample + shrinkage * spherical)
         scores = F.pad(F.linear(features, weights, biases), (0, len(self.labels_) - len(biases)))  # later candidates
-        return self.defer(scores, inputs)
+        return self.defer(scores, self.zero_shot(inputs.frozen))

@@ -39,5 +39,5 @@ class Rail(Baseline):
 
     def _scores(self, inputs: Inputs) -> np.ndarray:
         ridge = torch.cat([self.features(batch) @ self._weights() for batch in inputs.frozen.split(1024)])
-        fused = (1 - FUSION) * self.zero_shot(inputs.frozen).exp().cpu() + FUSION * ridge
-        return self.defer(fused.clamp(min=1e-9).log(), inputs)
+        frozen = self.zero_shot(inputs.frozen).cpu()
+        return self.defer(((1 - FUSION) * frozen.exp() + FUSION * ridge).clamp(min=1e-9).log(), frozen)

@@ -33,10 +33,6 @@ class Rapf(Baseline):
         width = self.backbone.model.embed_dim
         return self.restored(nn.Linear(width, width, bias=False))
 
-    def _draws(self, old: int, count: int) -> Tensor:
-        factor = self.state_[f"factor.{old}"]
-        return (self.state_[f"mean.{old}"] + torch.randn(count, len(factor)) @ factor).to(self.backbone.device)
-
     def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
         features, targets = self.inputs(task.images).frozen, self.on_device(classes[task.targets])
         texts, mapping = F.normalize(self.frozen_texts()), self._map()
@@ -48,11 +44,11 @@ class Rapf(Baseline):
 
         def loss(step: int, index: np.ndarray) -> Tensor:
             replayed = [old[(step * REPLAYED_CLASSES + i) % len(old)] for i in range(REPLAYED_CLASSES if old else 0)]
-            batch = torch.cat([features[index], *(self._draws(c, REPLAYED_DRAWS) for c in replayed)])
+            batch = torch.cat([features[index], *(self.draws(c, REPLAYED_DRAWS) for c in replayed)])
             truth = torch.cat([targets[index], targets.new_tensor(replayed).repeat_interleave(REPLAYED_DRAWS)])
             value = F.cross_entropy(self.backbone.logits(mapping(batch), texts), truth)
             gaps = [
-                F.normalize(mapping(self._draws(o, HARD_DRAWS))) @ (texts[near] - texts[o]).T
+                F.normalize(mapping(self.draws(o, HARD_DRAWS))) @ (texts[near] - texts[o]).T
                 for o, near in hard.items()
                 if near
             ]
@@ -65,11 +61,7 @@ class Rapf(Baseline):
         if self.tasks_:
             mapping.weight.data = fuse(before, mapping.weight.data)
         self.keep_network(mapping)
-        for c in targets.unique().tolist():
-            own = features[targets == c].cpu()
-            deviations = (own - own.mean(0)) / max(len(own) - 1, 1) ** 0.5
-            # R'R is the covariance, and R has no more rows than there were images.
-            self.keep(**{f"mean.{c}": own.mean(0), f"factor.{c}": torch.linalg.qr(deviations, mode="r").R})
+        self.keep_gaussians(features, targets)
 
     @torch.no_grad()
     def _scores(self, inputs: Inputs) -> np.ndarray:

@@ -79,6 +79,19 @@ def tags(name: str, steps: int | None) -> tuple[str, ...]:
     return "folder", "cil"
 
 
+def published_size(name: str, steps: int | None, settings: Settings) -> tuple[int, int, int]:
+    """About how many tasks, training images and test images a stream has, without its data."""
+    kind, default, datasets = BENCHMARKS[name]
+    images = np.zeros(2)
+    for entry in map(CATALOGUE.__getitem__, datasets):
+        rows = np.multiply(entry["rows"], [0.8, 0.2] if len(entry["rows"]) == 1 else 1)
+        each = np.minimum(rows / entry["classes"], [settings.shots or np.inf, settings.test_shots or np.inf])
+        members = protocol(name).get("superclasses", {}).values()
+        images += each * (sum(map(len, members)) or entry["classes"])
+    base_task = kind == "subpopulation" or name == "tiny-imagenet"
+    return (steps or default) + base_task, int(images[0]), int(images[1])
+
+
 def load_stream(name: str, settings: Settings, steps: int | None = None, data: str | Path | None = None) -> Stream:
     """A benchmark by name, or a folder that holds train/CLASS/ and test/CLASS/."""
     tags(name, steps)

@@ -12,6 +12,7 @@ from typing import Any
 from moecl_nb.data import sources
 from moecl_nb.data.sources import Found, Rows
 from moecl_nb.errors import InputError, MissingError, MoeclError
+from moecl_nb.files import cache_folder, write_whole
 
 PROTOCOLS = Path(__file__).with_name("protocols")
 CATALOGUE: dict[str, dict[str, Any]] = tomllib.loads((PROTOCOLS / "datasets.toml").read_text(encoding="utf-8"))
@@ -68,14 +69,36 @@ def data_folder(data: str | Path | None) -> Path | None:
     return Path(data).expanduser().resolve() if data else None
 
 
+def supplied(name: str, data: str | Path | None) -> Path | None:
+    """The dataset's place in the data folder, if it is there."""
+    return root / name if (root := data_folder(data)) and (root / name).is_dir() else None
+
+
+def is_at_hand(name: str, data: str | Path | None, shots: int | None, test_shots: int | None) -> bool:
+    """Whether `load` would download nothing."""
+    return bool(supplied(name, data)) or _receipt(name, shots, test_shots).exists()
+
+
+def source(name: str) -> str:
+    entry = CATALOGUE[name]
+    return entry.get("archive") or entry.get("hub") or f"torchvision's {entry['torchvision']}"
+
+
+def _receipt(name: str, shots: int | None, test_shots: int | None) -> Path:
+    return cache_folder("downloads") / f"{name}-{shots}-{test_shots}.received"
+
+
 def load_folder(folder: Path) -> Dataset:
     return _split(sources.from_folder(folder))
 
 
 def load(name: str, data: str | Path | None, shots: int | None = None, test_shots: int | None = None) -> Dataset:
     """From the data folder if it is there, else from its public source. Never anything in its place."""
-    root = data_folder(data)
-    found = sources.from_folder(root / name) if root and (root / name).is_dir() else _download(name, shots, test_shots)
+    if folder := supplied(name, data):
+        found = sources.from_folder(folder)
+    else:
+        found = _download(name, shots, test_shots)
+        write_whole(_receipt(name, shots, test_shots), b"")
     if aliases := protocol(name).get("aliases"):
         found = found._replace(splits=[[(image, aliases.get(c, c)) for image, c in rows] for rows in found.splits])
     complete = _check(name, found)
@@ -95,9 +118,8 @@ def _download(name: str, shots: int | None, test_shots: int | None) -> Found:
     except MoeclError:
         raise
     except Exception as error:
-        source = entry.get("archive") or entry.get("hub") or f"torchvision's {entry['torchvision']}"
         raise MissingError(
-            f"The dataset {name} is not in the data folder and did not download from {source} "
+            f"The dataset {name} is not in the data folder and did not download from {source(name)} "
             f"({type(error).__name__}). Put train/CLASS/ and test/CLASS/, or train.parquet and test.parquet, "
             f"in DIR/{name}/ and pass --data DIR."
         ) from error

@@ -14,16 +14,23 @@ from moecl_nb.settings import Settings
 PHOTO_CAPTIONS = ["a pagoda", "a wooded hill", "a lake", "a pale sky", "an orange flower", "petals", "dark leaves"]
 
 
+def reference_name(benchmark: str, kind: str, settings: Settings, data: str | Path | None) -> str:
+    if settings.reference != "auto":
+        return settings.reference
+    if settings.profile == "paper" and (captions := catalogue.supplied("conceptual-captions", data)):
+        return str(captions)
+    if benchmark.startswith("digits"):
+        return "sample-photos"
+    return "tiny-imagenet" if kind == "cross-domain" or benchmark == "caltech101" else "caltech101"
+
+
+def reference_shots(settings: Settings) -> tuple[int | None, int]:
+    return settings.shots and 16, 1
+
+
 def load_reference(stream: Stream, settings: Settings, data: str | Path | None) -> Task:
     """A dataset with its prompts as captions, or a folder in which each image has its caption beside it as .txt."""
-    name, root = settings.reference, catalogue.data_folder(data)
-    if name == "auto":
-        if settings.profile == "paper" and root and (root / "conceptual-captions").is_dir():
-            name = str(root / "conceptual-captions")
-        elif stream.name.startswith("digits"):
-            name = "sample-photos"
-        else:
-            name = "tiny-imagenet" if stream.kind == "cross-domain" or stream.name == "caltech101" else "caltech101"
+    name = reference_name(stream.name, stream.kind, settings, data)
     images: list[Source]
     if name == "sample-photos":
         from sklearn.datasets import load_sample_images
@@ -32,7 +39,7 @@ def load_reference(stream: Stream, settings: Settings, data: str | Path | None) 
         images = [photo[y : y + 224, x : x + 224] for photo in load_sample_images().images for y, x in corners]
         captions = [f"a photo of {subject}." for subject in PHOTO_CAPTIONS]
     elif name in catalogue.CATALOGUE:
-        dataset = catalogue.load(name, data, shots=settings.shots and 16, test_shots=1)
+        dataset = catalogue.load(name, data, *reference_shots(settings))
         names = catalogue.protocol(name).get("prompt_names", {})
         images = [image for image, _ in dataset.train]
         captions = [Label.named(names.get(key, key)).prompt for key in dataset.classes]

@@ -20,7 +20,18 @@ from moecl_nb.method import store
 from moecl_nb.settings import Settings
 
 MAX_CLASSES, MAX_TASKS = 20_000, 1_000
-FIXED = {"method", "depth", "text_depth", "transform", "adapter", "rank", "statistics", "fallback", "experts"}
+FIXED = {
+    "method",
+    "depth",
+    "text_depth",
+    "transform",
+    "adapter",
+    "rank",
+    "statistics",
+    "fallback",
+    "experts",
+    "placement",
+}
 CHUNK = 8192  # images scored at a time, so that memory does not grow with their number
 
 
@@ -97,7 +108,7 @@ class Learner(ABC):
         new = {label.identity: label for label in labels if label.identity not in known}
         if (count := len(known) + len(new)) > MAX_CLASSES:
             raise InputError(f"That makes {count:,} classes, and a model holds at most {MAX_CLASSES:,}.")
-        for label in new.values():
+        for label in new.values() if self.backbone.reads_text else ():
             self.backbone.tokenize(label.prompt)
         self.labels_ = [*self.labels_, *new.values()]
         position = {label.identity: i for i, label in enumerate(self.labels_)}
@@ -159,14 +170,14 @@ class Learner(ABC):
         """Frozen CLIP's log-probabilities over all known classes."""
         return self.backbone.logits(embeddings, self.frozen_texts()).log_softmax(1)
 
-    def defer(self, scores: torch.Tensor, inputs: Inputs) -> np.ndarray:
-        """Let frozen CLIP choose between learned and unlearned classes, and `scores` among the learned ones.
+    def defer(self, scores: torch.Tensor, frozen: torch.Tensor) -> np.ndarray:
+        """Let `frozen`, from `zero_shot`, choose between learned and unlearned classes, and `scores` among the learned.
 
         The best learned class gets the odds that frozen CLIP gives to its own best. No threshold is needed.
         """
         if not (unlearned := torch.from_numpy(self.unlearned())).any():
             return scores.cpu().numpy()
-        frozen, scores = self.zero_shot(inputs.frozen).cpu(), scores.cpu()
+        frozen, scores = frozen.cpu(), scores.cpu()
         best, frozen_best = (x[:, ~unlearned].amax(1, keepdim=True) for x in (scores, frozen))
         return torch.where(unlearned, frozen, scores - best + frozen_best).numpy()
 
@@ -198,18 +209,10 @@ class Learner(ABC):
     def load(cls, folder: str | Path, **settings: Any) -> Self:
         """`settings` may move the model or change how it goes on, but not what is FIXED."""
         manifest, parts = store.read(Path(folder))
-        model = cls(**manifest["settings"] | settings)
-        for name in {
-            "depth",
-            "text_depth",
-            "adapter",
-            "rank",
-            "transform",
-            "method",
-            "fallback",
-        } & settings.keys():
-            if getattr(model.settings, name) != manifest["settings"][name]:
-                raise InputError(f"{folder} was made with {name}={manifest['settings'][name]}, which cannot change.")
+        model, stored = cls(**manifest["settings"] | settings), cls(**manifest["settings"]).settings
+        for name in FIXED & settings.keys():
+            if getattr(model.settings, name) != getattr(stored, name):
+                raise InputError(f"{folder} was made with {name}={getattr(stored, name)}, which cannot change.")
         if model.backbone.id != manifest["weights"]:
             raise InputError(f"{folder} was made on other weights ({manifest['weights']}). Name those as backbone.")
         model.labels_ = [Label(**label) for label in manifest["classes"]]

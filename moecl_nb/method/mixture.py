@@ -146,7 +146,7 @@ class ExpertMixture(Learner):
             self.spaces_, owners, inputs.frozen_features, zero_shot[:, classes], self.settings.consulted, ask
         )
         best = torch.full_like(zero_shot, -torch.inf).scatter_reduce(1, classes.expand_as(groups), groups, "amax")
-        return self.defer(best.where(best.isfinite(), zero_shot), inputs), groups.numpy()
+        return self.defer(best.where(best.isfinite(), zero_shot), zero_shot), groups.numpy()
 
     @torch.no_grad()
     def decide(self, images: Iterable[Any]) -> pd.DataFrame:

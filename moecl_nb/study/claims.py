@@ -95,6 +95,10 @@ CLAIMS = {
     **_against_rivals("cil", "CIL", ("cifar100", "tiny-imagenet", "imagenet-r"), "02-cil"),
     **_against_rivals("subpopulation", "subpopulations", ("entity",), "03-breeds"),
     **_against_rivals("cross-domain", "many domains", ("xtail",), "04-xtail"),
+    "dia beats rapf": Claim("DIA beats rapf, on another backbone (Last)", "+11.3 on CIFAR-100", "13-dia"),
+    "dia placement": Claim("DIA is better beside the MLP than the attention (Last)", "+0.5 to +4.4", "13-dia"),
+    "dia rank": Claim("DIA's ranks 8 and 64 are alike (Last)", "-1.8 to +0.5", "13-dia", "alike"),
+    "dia pfr": Claim("DIA's PFR beats SDC and LDC (Last)", "+1.7 to +3.9", "13-dia"),
 }
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from moecl_nb.backbone.clip import Backbone
 from moecl_nb.backbone.inputs import Inputs
-from moecl_nb.backbone.pixels import Transform
+from moecl_nb.backbone.pixels import STYLES, Transform
 from moecl_nb.backbone.tower import Cut
 from moecl_nb.backbone.weights import download
 from moecl_nb.baselines.distillation import Tops
@@ -138,7 +138,7 @@ def _resnet_trunk(images: list[Source], device: torch.device) -> tuple[Tensor, n
     model: Any = timm.create_model(RESNET).eval().to(device)
     model.load_state_dict(load_file(download(f"timm/{RESNET}", "model.safetensors")))
     last, model.layer4 = model.layer4[-1], model.layer4[:-1]
-    transform = Transform(224, device, isl=True)  # ImageNet's usual test transform
+    transform = Transform(224, device, STYLES["isl"])  # ImageNet's usual test transform
     batches = (transform([transform.decode(image) for image in images[i : i + 16]]) for i in range(0, len(images), 16))
     return torch.cat(
         [model.forward_features(batch.contiguous(memory_format=torch.channels_last)) for batch in batches]

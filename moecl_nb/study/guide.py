@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from moecl_nb.data.benchmarks import BENCHMARKS
-from moecl_nb.data.catalogue import CATALOGUE, data_folder
+from moecl_nb.data.catalogue import CATALOGUE, source, supplied
 from moecl_nb.study import notebooks, suite
 
 SECONDS = {  # measured at demo and at laptop
@@ -38,13 +38,12 @@ def datasets(profile: str, data: str | Path | None) -> pd.DataFrame:
     streams = [stream for part in suite.STREAMS.values() for stream in part[profile]]
     needed = {name for stream in streams for name in BENCHMARKS[stream.split()[0]].datasets}
     needed |= set() if profile == "demo" else {"colorized-mnist"}
-    root = data_folder(data)
     return pd.DataFrame(
         {
             "dataset": name,
             "needed": "yes" if name in needed else "",
-            "found": "data folder" if root and (root / name).is_dir() else "",
-            "source": entry.get("hub") or entry.get("archive") or "torchvision",
+            "found": "data folder" if supplied(name, data) else "",
+            "source": source(name),
         }
-        for name, entry in CATALOGUE.items()
+        for name in CATALOGUE
     )

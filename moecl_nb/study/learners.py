@@ -21,6 +21,7 @@ CLASSES = {
     "baselines.rapf:Rapf": ["rapf"],
     "baselines.proof:Proof": ["proof"],
     "baselines.clap4clip:Clap4Clip": ["clap4clip"],
+    "baselines.dia:Dia": ["dia"],
 }
 
 

@@ -1,8 +1,7 @@
-"""The one loop that takes any learner through any stream, saving its place after each task."""
+"""The one loop that takes any learner through any stream, saving its place as it goes."""
 
 import io
 import json
-import os
 import platform
 import shutil
 import time
@@ -22,14 +21,8 @@ from moecl_nb.method.learner import Learner
 from moecl_nb.progress import progress
 from moecl_nb.settings import Settings
 
-DAMAGE = (
-    OSError,
-    ValueError,
-    KeyError,
-    EOFError,
-    BadZipFile,
-    MoeclError,
-)  # what a missing or broken file raises
+DAMAGE = OSError, ValueError, KeyError, EOFError, BadZipFile, MoeclError  # what a missing or broken file raises
+SAVING_SHARE = 0.05  # of a run's time, at most: after a very quick task, doing it again is cheaper than saving
 SUMMARY = "record.json"
 Arrays = dict[str, np.ndarray]
 
@@ -61,15 +54,22 @@ def execute(kind: type[Learner], stream: Stream, settings: Settings, folder: Pat
         learner = start(kind, stream, settings)
     learner.reference = stream.reference
     test, done, total = learner.inputs(stream.test.images), len(learner.tasks_), len(stream.tasks)
+    observed: dict[str, Any] = {}
+    next_save = 0.0
     for step in progress(range(done, total), f"{settings.method} on {stream.name}", "task", initial=done, total=total):
         began = _clock()
         learner.learn(stream.tasks[step])
         trained = _clock()
-        observed: dict[str, Any] = learner.observe(test, stream)
-        np.savez(file := io.BytesIO(), **observed, seconds=[trained - began, _clock() - trained])
+        if (
+            step + 1 == total and "predicted" in observed
+        ):  # its time is reported, so it may reuse no earlier step's work
+            test = learner.inputs(stream.test.images)
+        observed = {**learner.observe(test, stream), "seconds": [trained - began, _clock() - trained]}
+        np.savez(file := io.BytesIO(), **observed)
         write_whole(step_file(folder, step), file.getvalue())
-        if step + 1 < total:
+        if step + 1 < total and (now := time.perf_counter()) >= next_save:
             learner.save(checkpoint, durable=False)
+            next_save = now + (time.perf_counter() - now) / SAVING_SHARE
     write_whole(folder / SUMMARY, json.dumps(_summary(learner), indent=1).encode())
     shutil.rmtree(checkpoint, ignore_errors=True)
 
@@ -95,4 +95,4 @@ def _summary(learner: Learner) -> dict[str, Any]:
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{device.type}, {os.cpu_count()} {platform.machine()} cores"
+    return f"{device.type}, {torch.get_num_threads()} {platform.machine()} threads"

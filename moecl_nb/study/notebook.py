@@ -13,21 +13,18 @@ from IPython.display import HTML, Image
 from matplotlib.figure import Figure
 
 from moecl_nb.backbone.weights import backbone_id
-from moecl_nb.data.benchmarks import BENCHMARKS
 from moecl_nb.data.tasks import Stream
-from moecl_nb.errors import MissingError, unknown
-from moecl_nb.files import cache_folder, digest, write_whole
-from moecl_nb.settings import METHODS, Settings
-from moecl_nb.study import suite, text
+from moecl_nb.errors import unknown
+from moecl_nb.files import write_whole
+from moecl_nb.settings import Settings
+from moecl_nb.study import text
 from moecl_nb.study.claims import CLAIMS, Effect, gain
-from moecl_nb.study.learners import code_digest
-from moecl_nb.study.record import Record
-from moecl_nb.study.run import prepare, run_stream
-
-Runs = list[Record]  # one for each seed
+from moecl_nb.study.experiment import Experiment, Runs
+from moecl_nb.study.job import Job
+from moecl_nb.study.run import stored_table
 
 
-class Study:
+class Study(Experiment):
     def __init__(
         self,
         name: str,
@@ -37,12 +34,9 @@ class Study:
         settings: Mapping[str, Any] | None = None,
         seeds: int = 0,
     ) -> None:
-        """`settings` apply to every run. `seeds` = 0 takes the profile's count."""
         _refuse_unknown_parameters()
-        self.name, self.profile, self.data, self.out = name, profile, data or None, Path(out)
-        self.overrides = dict(settings or {})
-        self.settings = Settings.resolve("moe-released", profile, **self.overrides)
-        self.seeds, self.rival_seeds = (int(seeds) or table[profile] for table in (suite.SEEDS, suite.RIVAL_SEEDS))
+        super().__init__(profile, data, settings, seeds)
+        self.name, self.out = name, Path(out)
         self.entries: dict[str, dict[str, Any]] = {}
         self._used: dict[str, str] = {}
         self._latest = self.settings  # captions name the backbone of the latest run
@@ -55,71 +49,28 @@ class Study:
         changed = "".join(f", {key}={value}" for key, value in self.overrides.items())
         return f"{self.profile} profile: {backbone_id(settings.backbone)}, depth {settings.depth}{changed}"
 
-    def streams(self, part: str, named: str = "") -> list[str]:
-        """The profile's streams whose data can be had, or those `named`, as in "cifar100 10, imagenet-r"."""
-        available = []
-        for stream in text.listed(named) or suite.STREAMS[part][self.profile]:
-            stream = f"{stream} {BENCHMARKS[stream].steps}" if stream in BENCHMARKS else stream
-            try:
-                self.prepare(stream)
-                available.append(stream)
-            except MissingError as error:
-                self.missing(stream, error)
-        return available
-
-    def need(self, part: str, named: str = "") -> str:
-        """The one stream without which a notebook has nothing to say."""
-        stream = named or suite.STREAMS[part][self.profile][0]
-        self.prepare(stream)
-        return stream
-
     def prepare(self, stream: str, method: str = "moe-released", **settings: Any) -> tuple[Stream, Settings]:
-        benchmark, _, steps = stream.rpartition(" ")
-        if Path(stream).is_dir() or not steps.isdigit():
-            benchmark, steps = stream, ""
-        options: dict[str, Any] = {"steps": int(steps) if steps else None, "profile": self.profile, "data": self.data}
-        loaded, resolved = prepare(benchmark, method, **options | self.overrides | settings)
+        return self._noted(self.job(stream, method, **settings))
+
+    def _noted(self, job: Job) -> tuple[Stream, Settings]:
+        loaded, self._latest = job.prepare()
         self.uses(loaded.name, loaded.complete)
-        self._latest = resolved
-        return loaded, resolved
+        return loaded, self._latest
+
+    def _check(self, stream: str) -> None:
+        self.prepare(stream)
+
+    def _fetch(self, job: Job) -> Any:
+        self._noted(job)
+        return job.result()
 
     def uses(self, data: str, complete: bool = False) -> None:
         """Name this data in the captions that follow."""
         self._used[data] = "in full" if complete else "a sample"
 
-    def runs(self, stream: str, method: str = "moe-released", seeds: int = 0, **settings: Any) -> Runs:
-        """Stored runs are loaded, and the rest are made now."""
-        count = seeds or (self.seeds if method in suite.OURS else self.rival_seeds)
-        first = self.settings.seed
-        return [run_stream(*self.prepare(stream, method, **settings, seed=first + k)) for k in range(count)]
-
-    def compare(self, streams: Sequence[str], methods: str = "all") -> dict[str, dict[str, Runs]]:
-        """Runs by stream and method. `methods` is "all", "paper" (no rivals) or a list."""
-        results: dict[str, dict[str, Runs]] = {stream: {} for stream in streams}
-        for stream in streams:
-            groups = {
-                "all": [*suite.OURS, "zero-shot", *suite.rivals(stream)],
-                "paper": ["moe-released", "moe", "zero-shot"],
-            }
-            for method in groups.get(methods) or text.listed(methods):
-                if method not in METHODS:
-                    raise unknown("method", method, METHODS)
-                try:
-                    results[stream][method] = self.runs(stream, method)
-                except MissingError as error:
-                    self.missing(f"{method} on {stream}", error)
-        return results
-
     def remember(self, compute: Callable[..., pd.DataFrame], *arguments: Any) -> pd.DataFrame:
         """A table that is slow to make, stored like a run under its code, data and settings."""
-        named = [getattr(argument, "fingerprint", argument) for argument in arguments]
-        key = repr([compute.__name__, code_digest(compute.__module__), backbone_id(self.settings.backbone), named])
-        file = cache_folder("runs") / f"{digest(key)}.parquet"
-        try:
-            return pd.read_parquet(file)
-        except (OSError, ValueError):
-            write_whole(file, (table := compute(*arguments)).to_parquet())
-            return table
+        return stored_table(compute, self.settings, *arguments)
 
     def table(self, name: str, table: pd.DataFrame, caption: str, of: Sequence[str] = ()) -> pd.DataFrame:
         """Write CSV and LaTeX. `of` names the paper's tables or figures that this one answers."""
@@ -173,7 +124,7 @@ class Study:
         self._file(f"not run: {reason}", kind="skipped", of=list(of), text=reason)
 
     def missing(self, what: str, error: Exception) -> None:
-        print(f"Not run: {what}. {error}")
+        super().missing(what, error)
         self._file(f"missing {what}", kind="missing", text=f"{what}: {error}")
 
     def answer(self, *findings: str) -> Any:

@@ -13,10 +13,10 @@ import nbformat
 from moecl_nb.errors import unknown
 from moecl_nb.files import digest, write_whole
 
+Configured = dict[Path, dict[str, Any]]  # each notebook to run, and its parameters
+
 _PACKAGE = Path(__file__).parents[1]
-FOLDER = (
-    _PACKAGE / "notebooks" if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent / "notebooks"
-)  # wheel, checkout
+FOLDER = (_PACKAGE if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent) / "notebooks"  # a wheel, or a checkout
 
 
 def find(names: Sequence[str]) -> list[Path]:

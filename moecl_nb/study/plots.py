@@ -34,6 +34,7 @@ _MUTED = [
     "#DDCC77",
     "#777777",
     "#661100",
+    "#6699CC",
 ]
 
 
@@ -47,7 +48,7 @@ def style(method: str, joined: bool = True) -> dict[str, Any]:
         "color": _MUTED[i % len(_MUTED)],
         "linewidth": 1,
         "linestyle": "--",
-        "marker": "s^vDP<>Xp*h"[i % 11],
+        "marker": "s^vDP<>Xp*hd"[i % len(_MUTED)],
         "markersize": 3.5,
     }
 

@@ -18,10 +18,10 @@ from moecl_nb.settings import Settings
 from moecl_nb.study import notebooks, report
 
 
-def reproduce(
+def configure(
     names: Sequence[str], profile: str, data: Path | None, out: Path, assignments: Mapping[str, str]
-) -> list[str]:
-    """Returns what failed or was missing. `assignments` are settings, or parameters of the chosen notebooks."""
+) -> notebooks.Configured:
+    """`assignments` are settings, or parameters of the chosen notebooks."""
     common = {"profile": profile, "data": str(data_folder(data) or ""), "out": str(out.resolve())}
     paths = notebooks.find(names)
     declared = {path: set(papermill.inspect_notebook(path)) for path in paths}
@@ -33,12 +33,16 @@ def reproduce(
     if (out / "index.html").exists() and not (out / "entries").is_dir():
         raise InputError(f"{out} holds an index.html that is not a report. Choose another --out.")
     given = common | {"settings": settings} | {key: assignments[key] for key in parameters & assignments.keys()}
+    return {path: {key: value for key, value in given.items() if key in declared[path]} for path in paths}
 
+
+def reproduce(configured: notebooks.Configured, out: Path) -> list[str]:
+    """Returns what failed or was missing."""
     failures = []
-    for number, path in enumerate(paths, 1):
-        print(f"[{number}/{len(paths)}] {path.stem}", file=sys.stderr)
+    for number, (path, parameters) in enumerate(configured.items(), 1):
+        print(f"[{number}/{len(configured)}] {path.stem}", file=sys.stderr)
         start = time.perf_counter()
-        entries = _execute(path, {key: value for key, value in given.items() if key in declared[path]}, out)
+        entries = _execute(path, parameters, out)
         report.write(out)
         failures += [entry["text"] for entry in entries.values() if entry["kind"] in ("missing", "failed")]
         for line in [*entries.get("answer", {}).get("findings", []), f"{time.perf_counter() - start:.0f} s"]:

@@ -16,13 +16,19 @@ from moecl_nb.settings import Settings
 from moecl_nb.study.overheads import seconds
 
 
+def product_rate(device: torch.device) -> float:
+    """Operations per second in one large matrix product, in the image tower's precision."""
+    size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (2048, torch.float32)
+    square = torch.randn(size, size, device=device, dtype=dtype)
+    return 2 * size**3 / min(seconds(lambda: square @ square, 5))
+
+
 def stages(settings: Settings) -> pd.DataFrame:
     """The floor is a stage's counted operations at the rate of one large product in the same precision."""
     backbone = Backbone(settings)
     device, tower, on_gpu = backbone.device, backbone.image, backbone.device.type == "cuda"
     count, repeats = (256, 10) if on_gpu else (32, 5)
-    square = torch.randn(2 * [8192 if on_gpu else 2048], device=device, dtype=tower.dtype)
-    rate = 2 * len(square) ** 3 / min(seconds(lambda: square @ square, repeats))
+    rate = product_rate(device)
 
     rng = np.random.default_rng(settings.seed)
     transform, images = (

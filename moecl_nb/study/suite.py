@@ -4,11 +4,11 @@ from moecl_nb.study.published import NUMBERS
 
 OURS = ["moe-released", "moe", "moe-plus"]
 SEEDS = {"demo": 1, "laptop": 3, "paper": 3}
-RIVAL_SEEDS = {"demo": 1, "laptop": 1, "paper": 3}
 
 _CIL = ["cifar100 10", "cifar100 20", "cifar100 50", "tiny-imagenet 5", "tiny-imagenet 10", "tiny-imagenet 20"]
 _BREEDS = ["entity13 5", "entity13 10", "entity13 13", "entity30 4", "entity30 8", "entity30 15"]
 _UNTOUCHED = ["cub200 10", "flowers102 10", "stanford-cars 10", "caltech101 10"]
+_DIA, _LARGE = ["cifar100 10", "cub200 10"], ["imagenet-r 10", "imagenet-a 10"]
 STREAMS = {  # a benchmark and its steps
     "cil": {"demo": ["digits 5"], "laptop": _CIL, "paper": [*_CIL, "imagenet-r 10"]},
     "subpopulation": {
@@ -20,7 +20,9 @@ STREAMS = {  # a benchmark and its steps
     "ablation": {"demo": ["digits 5"], "laptop": ["cifar100 10"], "paper": ["cifar100 10"]},
     "untouched": {"demo": [], "laptop": _UNTOUCHED, "paper": _UNTOUCHED},
     "second": {"demo": [], "laptop": ["tiny-imagenet 5"], "paper": ["tiny-imagenet 5"]},
+    "dia": {"demo": ["digits 5"], "laptop": _DIA, "paper": [*_DIA, *_LARGE]},
 }
+IF_SUPPLIED = {("dia", "laptop"): _LARGE}  # run when they are in the data folder, and never downloaded
 RESNET_SHOTS = {"demo": {"shots": 8, "test_shots": 4}, "laptop": {"shots": 16, "test_shots": 10}, "paper": {}}
 
 _MODELS = {"digits": "cifar100 10", "digits-parity": "entity13 5", "tiny-entity": "entity13 5"}

@@ -1,0 +1,156 @@
+"""DIA (arXiv 2409.14983), by Algorithm 1 of its supplement: a task trains its adapters, then all classes align."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moecl_nb.backbone.clip import Backbone
+from moecl_nb.backbone.inputs import Inputs
+from moecl_nb.backbone.tower import Cut
+from moecl_nb.baselines import dia_drift
+from moecl_nb.baselines.base import Baseline
+from moecl_nb.baselines.dia_network import EVERY_TOKEN, Network, projections
+from moecl_nb.data.images import Source
+from moecl_nb.data.tasks import Task
+from moecl_nb.errors import InputError
+from moecl_nb.method import training
+
+SCALE = 20  # s in Eq. 11
+PROTOTYPES, DRAWS = 32, 256  # in each step of alignment: reconstructed, or Gaussian
+ALIGNMENT_EPOCHS, LEAST_ALIGNMENT_STEPS = 5, 200
+Replay = tuple[int, Callable[[], tuple[Tensor, Tensor]]]  # batches in an epoch; draws features and their classes
+
+
+def cosines(features: Tensor, rows: Tensor) -> Tensor:
+    return F.normalize(features) @ F.normalize(rows).T
+
+
+def margin_loss(cosine: Tensor, targets: Tensor, margin: float = 0) -> Tensor:
+    """Eq. 11."""
+    return F.cross_entropy(SCALE * (cosine - margin * F.one_hot(targets, cosine.shape[1])), targets)
+
+
+class Dia(Baseline):
+    methods = ("dia",)
+
+    @cached_property
+    def backbone(self) -> Backbone:
+        backbone = Backbone(self.settings, whole_blocks=True)
+        if backbone.image.tokens == 1:
+            raise InputError("dia needs patch tokens, which a ResNet lacks. Choose a ViT backbone.")
+        return backbone
+
+    def inputs(self, images: Sequence[Source], rng: np.random.Generator | None = None) -> Inputs:
+        inputs = super().inputs(images, rng)
+        inputs.share = partial(projections, self.backbone.image.blocks[0])
+        return inputs
+
+    def network(self, tasks: int) -> Network:
+        return self.restored(Network(self.backbone.image, self.settings, tasks)).eval().requires_grad_(False)
+
+    def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
+        network, inputs = self.network(len(self.tasks_) + 1), self.inputs(task.images, rng)
+        self._train(network, inputs, self.on_device(task.targets), classes, rng)
+        self.keep_network(network)
+
+        inputs = self.inputs(task.images) if self.settings.augment else inputs
+        (features,), targets = inputs.apply(network.features), self.on_device(classes[task.targets])
+        if reconstructs := self.settings.alignment == "pfr":
+            self.keep(**{f"mean.{c}": features[targets == c].mean(0) for c in targets.unique().tolist()})
+        else:
+            self._follow_drift(network, inputs, features)
+            self.keep_gaussians(features, targets)
+        if self.tasks_:
+            self._align(self._reconstructions(network, inputs, targets, rng) if reconstructs else self._gaussians())
+
+    def _train(
+        self, network: Network, inputs: Inputs, targets: Tensor, classes: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        """Eq. 12, over the task's own classes."""
+        settings, tower = self.settings, self.backbone.image
+        fresh = (2 * torch.rand(len(classes), tower.width) - 1) / tower.width**0.5
+        rows = torch.stack([self.state_.get(f"row.{c}", row) for c, row in zip(classes, fresh, strict=True)])
+        rows = rows.to(targets.device)
+
+        def loss(batch: Cut, index: Tensor) -> Tensor:
+            distilled = bool(self.tasks_ and settings.distillation)
+            patches = 1 + rng.permutation(tower.tokens - 1)[: settings.patches if distilled else 0]
+            wanted = self.on_device(np.append(0, patches))
+            tokens = network.train()(batch, wanted)
+            value = margin_loss(cosines(tokens[:, 0], rows), targets[index], settings.margin)
+            if not distilled:
+                return value
+            with torch.no_grad():
+                before = network.eval()(batch, wanted, previous=True)
+            return value + settings.distillation * dia_drift.patch_loss(tokens, before)
+
+        plan = training.mixed(len(inputs), settings, rng)
+        self._descend([rows, *network.newest()], plan.rates, (loss(*step) for step in inputs.indexed(plan.batches)))
+        network.eval().requires_grad_(False)
+        self._keep_each("row", classes, rows)
+
+    def _reconstructions(self, network: Network, inputs: Inputs, targets: Tensor, rng: np.random.Generator) -> Replay:
+        """Each batch passes through the network once, and gives a pseudo-feature for every prototype."""
+        (known, prototypes), pool = self._each("mean"), []
+        order = rng.permutation(len(inputs))
+        for batch, index in inputs.indexed(np.array_split(order, -(-len(order) // self.settings.batch_size))):
+            tokens = network(batch, EVERY_TOKEN)
+            pool.append((tokens[:, 0].clone(), targets[index], dia_drift.reconstruct(prototypes, tokens)))
+
+        def draw() -> tuple[Tensor, Tensor]:
+            features, truth, reconstructed = pool[rng.integers(len(pool))]
+            drawn = self.on_device(rng.choice(len(known), PROTOTYPES, replace=len(known) < PROTOTYPES))
+            return torch.cat([features, reconstructed[drawn]]), torch.cat([truth, known[drawn]])
+
+        return len(pool), draw
+
+    def _follow_drift(self, network: Network, inputs: Inputs, features: Tensor) -> None:
+        if self.tasks_:
+            (known, prototypes), (before,) = self._each("mean"), inputs.apply(partial(network.features, previous=True))
+            move = dia_drift.semantic_drift if self.settings.alignment == "sdc" else dia_drift.learned_drift
+            self._keep_each("mean", known.tolist(), move(prototypes, before, features))
+
+    def _gaussians(self) -> Replay:
+        known = self._each("mean")[0]
+        features = torch.cat([self.draws(c, DRAWS) for c in known.tolist()])
+
+        def draw() -> tuple[Tensor, Tensor]:
+            index = torch.randint(len(features), (DRAWS,), device=known.device)
+            return features[index], known[index // DRAWS]
+
+        return len(known), draw
+
+    def _align(self, replay: Replay) -> None:
+        """Train every row of the classifier, and nothing else."""
+        (known, rows), (epoch, draw) = self._each("row"), replay
+        rates = training.cosine(max(ALIGNMENT_EPOCHS * epoch, LEAST_ALIGNMENT_STEPS), 0)
+        batches = (draw() for _ in rates)
+        self._descend([rows], rates, (margin_loss(cosines(x, rows), torch.searchsorted(known, y)) for x, y in batches))
+        self._keep_each("row", known.tolist(), rows)
+
+    def _descend(self, parameters: list[Tensor], rates: list[float], losses: Iterable[Tensor]) -> None:
+        parameters = [tensor.requires_grad_() for tensor in parameters]
+        optimiser = torch.optim.SGD(parameters, self.settings.lr, momentum=0.9, weight_decay=5e-4, fused=True)
+        training.descend(optimiser, rates, losses)
+
+    def _each(self, name: str) -> tuple[Tensor, Tensor]:
+        """The classes that have such a vector, in order, and their vectors."""
+        known = [c for c in range(len(self.labels_)) if f"{name}.{c}" in self.state_]
+        vectors = torch.stack([self.state_[f"{name}.{c}"] for c in known])
+        return self.on_device(np.array(known)), vectors.to(self.backbone.device)
+
+    def _keep_each(self, name: str, classes: Iterable[int], vectors: Tensor) -> None:
+        self.keep(**{f"{name}.{c}": vector.clone() for c, vector in zip(classes, vectors, strict=True)})
+
+    def trainable_parameters(self) -> int:
+        return super().trainable_parameters() + self._each("row")[1].numel()
+
+    def _scores(self, inputs: Inputs) -> np.ndarray:
+        """It reads no names, so a class that is only a candidate is never chosen."""
+        (features,), (known, rows) = inputs.apply(self.network(len(self.tasks_)).features), self._each("row")
+        scores = features.new_full((len(features), len(self.labels_)), -torch.inf)
+        return scores.index_copy(1, known, SCALE * cosines(features, rows)).cpu().numpy()

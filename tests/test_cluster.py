@@ -1,0 +1,89 @@
+"""Planning a reproduction, and making its runs side by side."""
+
+import re
+import subprocess
+
+import pandas as pd
+import psutil
+import pytest
+from conftest import cli, command, wait_for_a_checkpoint
+from one_node_slurm import slurm  # noqa: F401
+
+from moecl_nb.files import cache_folder
+from moecl_nb.settings import Settings
+from moecl_nb.study import cluster, notebooks, plan, reproduce
+
+
+def planned(names, profile, tmp_path, **assignments):
+    return plan.jobs(reproduce.configure(names, profile, None, tmp_path / "report", assignments))
+
+
+def records():
+    return {file: file.stat().st_mtime_ns for file in cache_folder("runs").glob("*/record.json")}
+
+
+def test_notebooks_ask_for_runs_only_in_cells_that_the_plan_sees():
+    cells = [cell for path in notebooks.find([]) for cell in notebooks.read(path).cells if cell.cell_type == "code"]
+    asking = [cell for cell in cells if re.search(r"study\.(runs|compare|per_seed)\(", cell.source)]
+    assert asking and all("plan" in cell.metadata.get("tags", []) for cell in asking)
+
+
+def test_the_plan_lists_a_shared_run_once_and_touches_nothing(tmp_path):
+    names = list(map(str, planned(["cil", "ablations"], "paper", tmp_path, streams="cifar100 10", methods="paper")))
+    assert len(names) == len(set(names)) and names.count("moe-released on cifar100 10") == 1
+    assert "moe-released on cifar100 10, seed=2, tau_lb=0.7" in names
+    assert "zero-shot on cifar100 10, seed=1" not in names
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_dry_run_of_the_whole_paper_needs_no_data(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    result = cli("reproduce", "--profile=paper", "--dry-run", "--out", tmp_path / "report")
+    assert result.returncode == 0 and not list(tmp_path.iterdir())
+    assert "zscl on entity30 15" in result.stdout and "Download: imagenet from ILSVRC/imagenet-1k" in result.stdout
+    assert int(re.search(r"Runs: (\d+), of which 0 are finished", result.stdout)[1]) > 300
+
+
+@pytest.fixture(params=["local", "slurm"])
+def where(request):
+    if request.param == "slurm":
+        request.getfixturevalue("slurm")
+    return f"--fan-out={request.param}"
+
+
+def test_failed_runs_are_named_and_retried_and_finished_ones_are_skipped(where, quick, colours, tmp_path):
+    arguments = "reproduce", "cil", "--out", tmp_path / "report"
+    settings = quick | {"streams": colours, "methods": "moe-released, lda, zero-shot"}
+    (blocked,) = (job.file().parent for job in planned(["cil"], "demo", tmp_path, **settings) if job.method == "lda")
+    blocked.parent.mkdir(parents=True)
+    blocked.touch()  # a file where the record's folder must go
+
+    result = cli(*arguments, where, **settings)
+    assert result.returncode == 1 and re.findall(r"^- (\S+) on", result.stderr, re.MULTILINE) == ["lda"]
+    assert len(before := records()) == 2 and not (tmp_path / "report/index.html").exists()
+    assert "Runs: 3, of which 2 are finished" in cli(*arguments, "--dry-run", **settings).stdout
+
+    blocked.unlink()
+    result = cli(*arguments, where, **settings)
+    assert result.returncode == 0 and "Making 1 of 3 runs" in result.stderr
+    assert len(records()) == 3 and before.items() <= records().items()
+    assert pd.read_csv(tmp_path / "report/tables/cil.csv").method.tolist() == ["moe-released", "lda", "zero-shot"]
+
+
+def test_a_killed_worker_is_named(where, quick, colours, tmp_path):
+    settings = quick | {"streams": colours, "methods": "moe-released", "iterations": 1500}
+    arguments = command("reproduce", "cil", where, "--out", tmp_path / "report", **settings)
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, encoding="utf-8") as process:
+        wait_for_a_checkpoint(process)
+        for other in psutil.process_iter(["cmdline"]):
+            if "submitit.core._submit" in (words := other.info["cmdline"] or []) and str(tmp_path) in words[-1]:
+                other.kill()
+        assert "its process stopped" in process.communicate(timeout=120)[1]
+
+
+def test_each_visible_gpu_gets_one_worker(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
+    assert cluster._places(Settings()) == ["2", "5"]
+    assert cluster._places(Settings(device="cuda:1")) == ["2,5"]
+    assert set(cluster._places(Settings(device="cpu"))) == {""}
