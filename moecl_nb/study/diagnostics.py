@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 from scipy.special import softmax
 
 from moecl_nb.study import metrics
@@ -88,3 +89,31 @@ def summary(record: Record) -> Mapping[str, float]:
         "AUROC": out_of_task_auroc(record)["mean"],
         "ECE": metrics.calibration_error(record.confidence, record.correct[-1]),
     }
+
+
+def shortfalls(compared: Mapping[str, Mapping[str, Runs]]) -> pd.DataFrame:
+    """Where each CIL method that ends below zero-shot loses its points."""
+    rows = []
+    for stream, methods in compared.items():
+        for method, records in methods.items() if "zero-shot" in methods else ():
+            frozen, last_task = methods["zero-shot"][0], len(records[0].steps) - 1
+            lead = np.mean([record.matrix for record in records], axis=0) - frozen.matrix
+            if (gap := _last(records) - frozen.metrics["last"]) < -1e-9:
+                crowding = np.mean([chosen_task(record) == last_task for record in records])
+                crowding -= np.mean(chosen_task(frozen) == last_task)
+                rows.append([stream, method, gap, lead[0, 0], np.diag(lead).mean(), 100 * crowding])
+    columns = ["stream", "method", "last", "first task", "when just learned", "answers in the last task"]
+    return pd.DataFrame(rows, columns=columns)
+
+
+def controls(compared: Mapping[str, Mapping[str, Runs]], changed: Mapping[tuple[str, str, str], Runs]) -> pd.DataFrame:
+    """Last accuracy under the recipe and under a (stream, method, control), on the same seeds."""
+    rows = []
+    for (stream, method, control), runs in changed.items():
+        recipe, frozen = compared[stream][method][: len(runs)], compared[stream].get("zero-shot")
+        rows.append([stream, method, control, _last(recipe), _last(runs), _last(frozen) if frozen else np.nan])
+    return pd.DataFrame(rows, columns=["stream", "method", "control", "recipe", "controlled", "zero-shot"])
+
+
+def _last(records: Runs) -> float:
+    return float(np.mean([record.metrics["last"] for record in records]))
