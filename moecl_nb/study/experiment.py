@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -43,8 +44,12 @@ class Experiment(ABC):
         self._check(stream := named or suite.STREAMS[part][self.profile][0])
         return stream
 
-    def job(self, stream: str, method: str = "moe-released", **settings: Any) -> Job:
-        return Job(stream, method, self.profile, self.data, self.overrides | settings)
+    def job(self, stream: str, method: str = "moe-released", steps: int | None = None, **settings: Any) -> Job:
+        """`stream` is a benchmark or a folder, and may end with its steps."""
+        benchmark, _, count = stream.rpartition(" ")
+        if Path(stream).is_dir() or not count.isdigit():
+            return Job(stream, steps, method, self.profile, self.data, self.overrides | settings)
+        return self.job(benchmark, method, int(count) if steps is None else steps, **settings)
 
     def runs(self, stream: str, method: str = "moe-released", seeds: int = 0, **settings: Any) -> Runs:
         """Stored runs are loaded, and the rest are made now. The notebook's own `seeds` outranks this one."""

@@ -45,7 +45,7 @@ def trunk_seconds(jobs: Sequence[Job], rate: float) -> float:
     """Filling the cache once for each dataset, backbone and cut."""
     operations: dict[tuple, float] = {}
     for job in jobs:
-        key = tuple(job.datasets) or job.stream, job.settings.backbone, job.settings.depth, job.settings.transform
+        key = tuple(job.datasets) or job.benchmark, job.settings.backbone, job.settings.depth, job.settings.transform
         needed = 0 if job.settings.augment else (job.size.train + job.size.test) * _blocks(job)[0]
         operations[key] = max(operations.get(key, 0), needed)
     return sum(operations.values()) / rate

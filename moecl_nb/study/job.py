@@ -23,7 +23,8 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    stream: str  # a benchmark and its steps, or a folder
+    benchmark: str  # or a folder
+    steps: int | None
     method: str
     profile: str
     data: str | None
@@ -34,16 +35,12 @@ class Job:
     def __str__(self) -> str:
         recipe = Settings.resolve(self.method, self.profile, self._tags)
         changed = [f"{name}={value}" for name, value in self.settings if value != getattr(recipe, name)]
-        return ", ".join([f"{self.table.__name__ if self.table else self.method} on {self.stream}", *changed])
-
-    @cached_property
-    def _source(self) -> tuple[str, int | None]:
-        benchmark, _, steps = self.stream.rpartition(" ")
-        return (self.stream, None) if Path(self.stream).is_dir() or not steps.isdigit() else (benchmark, int(steps))
+        what, steps = self.table.__name__ if self.table else self.method, f" {self.steps}" if self.steps else ""
+        return ", ".join([f"{what} on {self.benchmark}{steps}", *changed])
 
     @property
     def _tags(self) -> tuple[str, ...]:
-        return benchmarks.tags(*self._source)
+        return benchmarks.tags(self.benchmark, self.steps)
 
     @cached_property
     def settings(self) -> Settings:
@@ -52,12 +49,11 @@ class Job:
     @property
     def identity(self) -> str:
         """Equal for two jobs that give the same result."""
-        benchmark = self._tags if self._source[0] in benchmarks.BENCHMARKS else self._source
-        return repr([benchmark, run.decisive(self.settings), self.table, self.arguments])
+        return repr([self.benchmark, self.steps, run.decisive(self.settings), self.table, self.arguments])
 
     @property
     def datasets(self) -> list[str]:
-        return known.datasets if (known := benchmarks.BENCHMARKS.get(self._source[0])) else []
+        return known.datasets if (known := benchmarks.BENCHMARKS.get(self.benchmark)) else []
 
     @property
     def downloads(self) -> list[str]:
@@ -65,7 +61,7 @@ class Job:
         settings = self.settings
         needs = dict.fromkeys(self.datasets, (settings.shots, settings.test_shots))
         if self.method == "zscl":
-            needs[reference_name(self._source[0], self._tags[1], settings, self.data)] = reference_shots(settings)
+            needs[reference_name(self.benchmark, self._tags[1], settings, self.data)] = reference_shots(settings)
         return [n for n in needs if n in catalogue.CATALOGUE and not catalogue.is_at_hand(n, self.data, *needs[n])]
 
     @cached_property
@@ -74,11 +70,11 @@ class Job:
         if not self.downloads:
             stream = self.prepare()[0]
             return Size(len(stream.tasks), sum(len(task.images) for task in stream.tasks), len(stream.test.images))
-        return Size(*benchmarks.published_size(*self._source, self.settings))
+        return Size(*benchmarks.published_size(self.benchmark, self.steps, self.settings))
 
     def prepare(self) -> tuple[Stream, Settings]:
-        benchmark, steps = self._source
-        return run.prepare(benchmark, self.method, steps=steps, profile=self.profile, data=self.data, **self.overrides)
+        options: dict[str, Any] = {"steps": self.steps, "profile": self.profile, "data": self.data}
+        return run.prepare(self.benchmark, self.method, **options, **self.overrides)
 
     def file(self) -> Path:
         """It exists once the job has finished."""
