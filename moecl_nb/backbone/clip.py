@@ -98,7 +98,7 @@ def _shared_model(backbone: str, _id: str, device: torch.device) -> Any:
     if device.type == "cuda" and torch.cuda.is_bf16_supported(False):
         # cuDNN's attention builds a plan for each new batch size, which costs more than it saves.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        for name, part in model.named_modules():
-            if name in HALF_PRECISION and not hasattr(getattr(model, "visual", None), "attnpool"):
-                part.bfloat16()
+        parts = dict(model.named_modules())
+        for name in () if "visual.attnpool" in parts else HALF_PRECISION & parts.keys():
+            parts[name].bfloat16()
     return model

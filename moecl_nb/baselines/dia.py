@@ -21,7 +21,7 @@ from moecl_nb.method import training
 
 SCALE = 20  # s in Eq. 11
 PROTOTYPES, DRAWS = 32, 256  # in each step of alignment: reconstructed, or Gaussian
-ALIGNMENT_EPOCHS, LEAST_ALIGNMENT_STEPS = 5, 200
+ALIGNMENT_EPOCHS = 5
 Replay = tuple[int, Callable[[], tuple[Tensor, Tensor]]]  # batches in an epoch; draws features and their classes
 
 
@@ -70,9 +70,11 @@ class Dia(Baseline):
     def _train(
         self, network: Network, inputs: Inputs, targets: Tensor, classes: np.ndarray, rng: np.random.Generator
     ) -> None:
-        """Eq. 12, over the task's own classes."""
+        """Eq. 12, over the task's own classes. A new class's row starts at its mean."""
         settings, tower = self.settings, self.backbone.image
-        fresh = (2 * torch.rand(len(classes), tower.width) - 1) / tower.width**0.5
+        (features,) = inputs.apply(network.features)
+        sums = 1e-3 * torch.randn(len(classes), tower.width)  # for a class that has no images
+        fresh = F.normalize(sums.index_add(0, targets.cpu(), features.cpu()))
         rows = torch.stack([self.state_.get(f"row.{c}", row) for c, row in zip(classes, fresh, strict=True)])
         rows = rows.to(targets.device)
 
@@ -127,7 +129,7 @@ class Dia(Baseline):
     def _align(self, replay: Replay) -> None:
         """Train every row of the classifier, and nothing else."""
         (known, rows), (epoch, draw) = self._each("row"), replay
-        rates = training.cosine(max(ALIGNMENT_EPOCHS * epoch, LEAST_ALIGNMENT_STEPS), 0)
+        rates = training.cosine(ALIGNMENT_EPOCHS * epoch, 0)
         batches = (draw() for _ in rates)
         self._descend([rows], rates, (margin_loss(cosines(x, rows), torch.searchsorted(known, y)) for x, y in batches))
         self._keep_each("row", known.tolist(), rows)

@@ -59,8 +59,8 @@ class Distiller(Baseline):
 
     def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
         settings, logits = self.settings, self.backbone.logits
-        student, inputs = self.restored(Tops(self.backbone)), self.inputs(task.images, rng)
         prompts, targets = self.prompts([self.labels_[c] for c in classes]), self.on_device(task.targets)
+        student, inputs = self.restored(Tops(self.backbone)), self.inputs(task.images, rng)
         plan = training.mixed(len(inputs), settings, rng)
         penalties = self._penalties(student, task, prompts, len(plan.rates), rng)
         start = [tensor.detach().clone() for tensor in student.parameters()]

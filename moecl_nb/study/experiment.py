@@ -14,6 +14,7 @@ from moecl_nb.errors import MissingError, unknown
 from moecl_nb.settings import METHODS, Settings
 from moecl_nb.study import suite, text
 from moecl_nb.study.job import Job
+from moecl_nb.study.learners import learner_class
 from moecl_nb.study.record import Record
 
 Runs = list[Record]  # one for each seed
@@ -53,10 +54,16 @@ class Experiment(ABC):
 
     def runs(self, stream: str, method: str = "moe-released", seeds: int = 0, **settings: Any) -> Runs:
         """Stored runs are loaded, and the rest are made now. The notebook's own `seeds` outranks this one."""
-        return [self._fetch(self.job(stream, method, **settings, seed=seed)) for seed in self._seeds(seeds)]
+        if method not in METHODS:
+            raise unknown("method", method, METHODS)
+        jobs = [self.job(stream, method, **settings, seed=seed) for seed in self._seeds(seeds)]
+        return list(map(self._fetch, jobs if learner_class(method).seeded else jobs[:1]))
 
     def compare(self, streams: Sequence[str], methods: str = "all") -> dict[str, dict[str, Runs]]:
-        """Runs by stream and method. `methods` is "all", "paper" (no rivals) or a list."""
+        """Runs by stream and method. `methods` is "all", "paper" (no rivals) or a list.
+
+        To keep a laptop within three hours, rivals get one seed on the streams after the first.
+        """
         results: dict[str, dict[str, Runs]] = {stream: {} for stream in streams}
         for stream in streams:
             groups = {
@@ -64,10 +71,9 @@ class Experiment(ABC):
                 "paper": ["moe-released", "moe", "zero-shot"],
             }
             for method in groups.get(methods) or text.listed(methods):
-                if method not in METHODS:
-                    raise unknown("method", method, METHODS)
+                once = self.profile != "paper" and method not in suite.OURS and stream != streams[0]
                 try:
-                    results[stream][method] = self.runs(stream, method)
+                    results[stream][method] = self.runs(stream, method, seeds=int(once))
                 except MissingError as error:
                     self.missing(f"{method} on {stream}", error)
         return results
