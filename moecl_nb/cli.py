@@ -154,12 +154,21 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete it.")] = F
 
 
 @app.command()
-def benchmark(profile: Profile = "laptop", assignments: Set = None) -> None:
+def benchmark(
+    workload: Annotated[str | None, typer.Argument(help="A benchmark or folder, to time whole runs instead.")] = None,
+    steps: Annotated[int | None, typer.Option(help="How many steps to split it into.")] = None,
+    profile: Profile = "laptop",
+    data: Data = None,
+    assignments: Set = None,
+) -> None:
     """Time each stage on this machine, against the floor that its matrix-product rate sets."""
     from moecl_nb.settings import Settings
-    from moecl_nb.study.speed import stages
+    from moecl_nb.study import speed
 
-    print(stages(Settings.resolve("moe-released", profile, **_settings(assignments))).to_string(index=False))
+    overrides = _settings(assignments)
+    settings = Settings.resolve("moe-released", profile, **overrides)
+    options = {"steps": steps, "profile": profile, "data": data, **overrides}
+    print((speed.whole_runs(workload, options) if workload else speed.stages(settings)).to_string(index=False))
 
 
 @app.command()

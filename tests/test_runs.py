@@ -9,7 +9,7 @@ from conftest import DATA, cli, command, needs_data, wait_for_a_checkpoint, writ
 
 from moecl_nb import ExpertMixture
 from moecl_nb.files import cache_folder
-from moecl_nb.study import learners, loop, tables
+from moecl_nb.study import learners, loop, speed, tables
 from moecl_nb.study.claims import contributions
 from moecl_nb.study.run import prepare, run, run_key, run_stream
 
@@ -124,3 +124,9 @@ def test_real_clip_learns_real_images():
         for method in ("zero-shot", "moe-released", "moe-plus")
     }
     assert 25 < last["zero-shot"] < min(last["moe-released"], last["moe-plus"]) - 15
+
+
+def test_the_benchmark_times_whole_runs_on_a_cache_of_its_own(quick, colours):
+    table = speed.whole_runs(str(colours), quick)
+    assert table.run.tolist() == ["from a cold cache", "another seed"] and not cache_folder("runs").exists()
+    assert table["last"][0] == pytest.approx(run(colours, "moe-released", **quick).metrics["last"], abs=0.06)

@@ -1,9 +1,15 @@
-"""Each stage's speed on this machine, against the floor that its matrix-product rate sets."""
+"""Speed on this machine: each stage against the floor that its matrix-product rate sets, and whole runs."""
 
-from collections.abc import Callable
+import os
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +20,7 @@ from moecl_nb.backbone.pixels import Transform
 from moecl_nb.method.expert import Expert, shared_work
 from moecl_nb.settings import Settings
 from moecl_nb.study.overheads import seconds
+from moecl_nb.study.run import prepare, run_stream
 
 
 def product_rate(device: torch.device) -> float:
@@ -31,10 +38,7 @@ def stages(settings: Settings) -> pd.DataFrame:
     rate = product_rate(device)
 
     rng = np.random.default_rng(settings.seed)
-    transform, images = (
-        Transform(backbone.resolution, device),
-        rng.integers(256, size=(count, 32, 32, 3), dtype=np.uint8),
-    )
+    transform, images = Transform(backbone.resolution, device), rng.integers(256, size=(count, 32, 32, 3), dtype="u1")
     pixels, expert = transform([transform.decode(image) for image in images]), Expert(backbone, settings)
     cut, prompts = tower.trunk(pixels), backbone.prompts([f"a photo of the number {n}." for n in range(10)])
     cut = cut._replace(shared=shared_work(backbone, settings)(cut.tokens))
@@ -72,3 +76,17 @@ def stages(settings: Settings) -> pd.DataFrame:
             }
         )
     return pd.DataFrame(rows)
+
+
+def whole_runs(benchmark: str, options: Mapping[str, Any]) -> pd.DataFrame:
+    """moe-released on an empty cache and then, if the trunk is most of the work, another seed on that cache."""
+    (stream, settings), rows = prepare(benchmark, **options), []
+    runs = {"from a cold cache": settings}
+    if settings.depth == 1 and not settings.augment:
+        runs["another seed"] = settings.model_copy(update={"seed": settings.seed + 1})
+    with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, MOECL_CACHE=scratch):
+        for name, own in runs.items():
+            start, metrics = time.time(), run_stream(stream, own).metrics
+            times = {"seconds": time.time() - start, "since start-up": time.time() - psutil.Process().create_time()}
+            rows.append({"run": name, **times, **metrics})
+    return pd.DataFrame(rows).round(1)
