@@ -84,17 +84,16 @@ def reproduce(
     from moecl_nb.study import reproduce as suite
 
     configured = suite.configure(notebooks or [], profile, data, out, _settings(assignments))
-    if dry_run or fan_out:
-        from moecl_nb.study import cluster, forecast, plan
+    if dry_run:
+        from moecl_nb.study import forecast
 
-        jobs = plan.jobs(configured)
-        if dry_run:
-            print(forecast.describe(jobs))
-            return
-        if failures := cluster.fan_out(jobs, fan_out == "slurm", out / "logs"):
-            raise MoeclError(
-                _listed(f"These runs failed; see {out / 'logs'}. The same command retries them:", failures)
-            )
+        print(forecast.describe(configured))
+        return
+    if fan_out:
+        from moecl_nb.study import cluster, plan
+
+        if failures := cluster.fan_out(plan.jobs(configured), fan_out == "slurm", logs := out / "logs"):
+            raise MoeclError(_listed(f"These runs failed; see {logs}. The same command retries them:", failures))
     failures = suite.reproduce(configured, out)
     print(out.resolve() / "index.html")
     if failures:

@@ -41,6 +41,7 @@ def test_a_dry_run_of_the_whole_paper_needs_no_data(tmp_path, monkeypatch):
     result = cli("reproduce", "--profile=paper", "--dry-run", "--out", tmp_path / "report")
     assert result.returncode == 0 and not list(tmp_path.iterdir())
     assert "zscl on entity30 15" in result.stdout and "Download: imagenet from ILSVRC/imagenet-1k" in result.stdout
+    assert "Download: colorized-mnist" in result.stdout
     assert int(re.search(r"Runs: (\d+), of which 0 are finished", result.stdout)[1]) > 300
 
 

@@ -58,7 +58,7 @@ def fan_out(jobs: Sequence[Job], slurm: bool, logs: Path) -> list[str]:
 
 def _unfinished(jobs: Sequence[Job]) -> dict[Job, Path]:
     """Downloads happen here, since a cluster's nodes may be offline. The notebooks report what cannot be had."""
-    files, absent = {}, []
+    files, absent = {}, list[list[str]]()  # a download that failed is not tried again for each run
     for job in jobs:
         try:
             if job.downloads not in absent and not (file := job.file()).exists():
@@ -66,7 +66,8 @@ def _unfinished(jobs: Sequence[Job]) -> dict[Job, Path]:
                     download(*weights)
                 files[job] = file
         except MissingError:
-            absent += [job.downloads] * bool(job.downloads)
+            if job.downloads:
+                absent.append(job.downloads)
     return files
 
 

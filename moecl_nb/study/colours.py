@@ -31,6 +31,7 @@ SCALES = {
     "paper": {"shots": None, "iterations": 300},
 }
 RESNET = "resnet50.a1_in1k"
+RESNET_FILE = f"timm/{RESNET}", "model.safetensors"
 BODY_RATE = 1e-4  # for pretrained layers; a new head learns `HEAD_RATE`
 HEAD_RATE = 1e-2
 
@@ -136,7 +137,7 @@ def _resnet_trunk(images: list[Source], device: torch.device) -> tuple[Tensor, n
     import timm
 
     model: Any = timm.create_model(RESNET).eval().to(device)
-    model.load_state_dict(load_file(download(f"timm/{RESNET}", "model.safetensors")))
+    model.load_state_dict(load_file(download(*RESNET_FILE)))
     last, model.layer4 = model.layer4[-1], model.layer4[:-1]
     transform = Transform(224, device, STYLES["isl"])  # ImageNet's usual test transform
     batches = (transform([transform.decode(image) for image in images[i : i + 16]]) for i in range(0, len(images), 16))

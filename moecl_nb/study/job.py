@@ -67,10 +67,10 @@ class Job:
     @cached_property
     def size(self) -> Size:
         """Counted if the data is at hand, and otherwise worked out from its published counts."""
-        if not self.downloads:
-            stream = self.prepare()[0]
-            return Size(len(stream.tasks), sum(len(task.images) for task in stream.tasks), len(stream.test.images))
-        return Size(*benchmarks.published_size(self.benchmark, self.steps, self.settings))
+        if set(self.datasets) & set(self.downloads):
+            return Size(*benchmarks.published_size(self.benchmark, self.steps, self.settings))
+        stream = benchmarks.load_stream(self.benchmark, self.settings, self.steps, self.data)
+        return Size(len(stream.tasks), sum(len(task.images) for task in stream.tasks), len(stream.test.images))
 
     def prepare(self) -> tuple[Stream, Settings]:
         options: dict[str, Any] = {"steps": self.steps, "profile": self.profile, "data": self.data}
