@@ -147,8 +147,12 @@ def test_drift_compensation_recovers_a_known_drift():
 
 
 @pytest.mark.parametrize("alignment", ["pfr", "sdc", "ldc"])
-def test_alignment_helps_to_tell_the_tasks_apart(quick, alignment, monkeypatch):
-    settings, test = quick | {"alignment": alignment, "iterations": 20}, swatches(COLOURS, 4, seed=9)
-    aligned = taught(settings).score(*test)
+def test_alignment_rebuilds_the_old_classes_rows_without_their_images(quick, alignment, monkeypatch):
+    def old_accuracy():
+        model = taught(quick | {"alignment": alignment, "batch_size": 2}, TASKS[:1])
+        model.keep(**{"row.0": model.state_["row.1"], "row.1": model.state_["row.0"]})
+        return taught(quick, TASKS[1:], model).score(*swatches(TASKS[0], 8, seed=9))
+
+    aligned = old_accuracy()
     monkeypatch.setattr(Dia, "_align", lambda model, replay: None)
-    assert aligned > taught(settings).score(*test) + 0.1
+    assert aligned > old_accuracy() + 0.5

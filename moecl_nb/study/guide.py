@@ -10,22 +10,23 @@ from moecl_nb.study import notebooks, suite
 
 SECONDS = {  # measured at demo and at laptop
     "00-start-here": (6, 7),
-    "01-method": (19, 12),
-    "02-cil": (57, 2034),
-    "03-breeds": (40, 124),
-    "04-xtail": (28, 157),
-    "05-ablations": (38, 719),
-    "06-temperature": (15, 147),
+    "01-method": (19, 13),
+    "02-cil": (114, 3600),
+    "03-breeds": (40, 200),
+    "04-xtail": (28, 350),
+    "05-ablations": (38, 210),
+    "06-temperature": (15, 150),
     "07-variance": (14, 74),
-    "08-task-id": (11, 57),
-    "09-colorized-mnist": (35, 208),
-    "10-playground": (12, 21),
-    "11-beyond-the-paper": (29, 365),
-    "12-your-own-images": (13, 17),
+    "08-task-id": (11, 36),
+    "09-colorized-mnist": (35, 90),
+    "10-playground": (12, 19),
+    "11-beyond-the-paper": (29, 530),
+    "12-your-own-images": (13, 12),
+    "13-dia": (119, 2100),
 }
 COSTS_CAPTION = (
     "The notebooks in order, with their time on one or two CPU cores. At laptop, filling the trunk cache first takes "
-    "25 minutes more. The paper profile needs a GPU, and has not been timed."
+    "37 minutes more. The paper profile needs a GPU, and has not been timed."
 )
 
 
