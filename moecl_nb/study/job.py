@@ -83,9 +83,9 @@ class Job:
             return run.table_file(self.table, settings, stream, settings, *self.arguments)
         return run.run_folder(stream, settings) / loop.SUMMARY
 
-    def result(self) -> Any:
-        """Loaded if it is stored, and otherwise made now."""
-        stream, settings = self.prepare()
+    def result(self, prepared: tuple[Stream, Settings] | None = None) -> Any:
+        """Loaded if it is stored, and otherwise made now. Pass what `prepare` gave, if it has been called."""
+        stream, settings = prepared or self.prepare()
         if self.table:
             return run.stored_table(self.table, settings, stream, settings, *self.arguments)
         return run.run_stream(stream, settings)

@@ -61,8 +61,7 @@ class Study(Experiment):
         self.prepare(stream)
 
     def _fetch(self, job: Job) -> Any:
-        self._noted(job)
-        return job.result()
+        return job.result(self._noted(job))
 
     def uses(self, data: str, complete: bool = False) -> None:
         """Name this data in the captions that follow."""
