@@ -1,12 +1,16 @@
 """Mixing Expertise with Confidence: continual learning on a frozen CLIP, one small expert per task."""
 
 import os
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from moecl_nb.model import ExpertMixture
+    from moecl_nb.runs.guest import features
+    from moecl_nb.study.notebook import Study
 
-__all__ = ["ExpertMixture"]
+__all__ = ["ExpertMixture", "Study", "features"]
+_HOMES = {"ExpertMixture": "model", "Study": "study.notebook", "features": "runs.guest"}
 
 # Idle threads spin for milliseconds by default, and starve a second run. This must precede torch; the user's own wins.
 if "OMP_WAIT_POLICY" not in os.environ:
@@ -16,8 +20,6 @@ if "OMP_WAIT_POLICY" not in os.environ:
 
 def __getattr__(name: str) -> Any:
     """Import torch only when the model is asked for, so that the command line starts at once."""
-    if name != "ExpertMixture":
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from moecl_nb.model import ExpertMixture
-
-    return ExpertMixture
+    return getattr(import_module(f"moecl_nb.{_HOMES[name]}"), name)

@@ -29,9 +29,9 @@ class Settings(BaseModel):
         "auto", "Of the image tower's products; auto takes bfloat16 where it is faster"
     )
 
-    backbone: str = _setting("ViT-B-32", "ViT-B-32, ViT-B-16, RN50, ViT-B-16-in21k, or a folder in open_clip's layout")
-    depth: int = _setting(1, "Experts adapt this many top blocks", ge=1, le=12)
-    text_depth: int | None = _setting(None, "The same for the text tower; none follows depth", ge=1, le=12)
+    backbone: str = _setting("ViT-B-32", "Such as ViT-B-16, ViT-L-14 or ViT-B-32/laion2b_s34b_b79k, or a folder")
+    depth: int = _setting(1, "Experts adapt this many top blocks", ge=1)
+    text_depth: int | None = _setting(None, "The same for the text tower; none follows depth", ge=1)
     transform: Literal["clip", "isl", "dia"] = _setting("clip", "CLIP's preprocessing, ISL's for BREEDS, or DIA's")
     augment: bool = _setting(False, "Train on random crops; this bypasses the trunk cache")
 
@@ -39,7 +39,7 @@ class Settings(BaseModel):
     test_shots: int | None = _setting(None, "Test images per class; none takes all", ge=1)
     validation: bool = _setting(False, "Score on a held-out quarter of the training images, for tuning")
     stop_after: int | None = _setting(None, "Run and score only this many tasks of the stream; none runs all", ge=1)
-    order_seed: int = _setting(1993, "Shuffles the classes where no order is published", ge=0, lt=2**32)
+    order_seed: int | None = _setting(None, "Shuffles the classes; none keeps the benchmark's order", ge=0, lt=2**32)
     template: str | None = _setting(None, "A prompt with {} for the class name; none takes the benchmark's")
 
     adapter: Literal["lora", "bottleneck"] = _setting("lora", "What an expert is made of")
@@ -54,7 +54,7 @@ class Settings(BaseModel):
     balance: bool = _setting(False, "Make an expert's loss count large and small classes alike")
 
     percentile: float = _setting(90.0, "An expert flags confidences from this percentile up", ge=0, le=100)
-    flag: Literal["confident", "confident-wrong"] = _setting("confident", "What an earlier expert flags")
+    flag: Literal["confident", "confident-wrong", "random"] = _setting("confident", "What an earlier expert flags")
     tau_lb: float = _setting(0.8, "Temperature of flagged images (Eq. 4)", gt=0)
     tau_ub: float = _setting(1.0, "Temperature of the other images", gt=0)
     temperature: Literal["loss", "logit"] = _setting("loss", "Divide the loss by tau, or the logits")

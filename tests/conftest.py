@@ -93,3 +93,14 @@ def wait_for_a_checkpoint(process):
         assert process.poll() is None
         time.sleep(0.01)
     return saved[0].parents[1]
+
+
+def job(benchmark, method="moe-released", steps=None, profile="laptop", data=None, **settings):
+    from moecl_nb.runs.job import Job
+
+    return Job(str(benchmark), steps, method, profile, data, settings)
+
+
+def prepare(*arguments, **options):
+    """A run's stream and settings."""
+    return (asked := job(*arguments, **options)).stream(), asked.settings

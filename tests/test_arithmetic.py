@@ -3,22 +3,23 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import open_clip
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import COLOURS, TASKS, swatches
+from conftest import COLOURS, TASKS, job, swatches
 from sklearn.datasets import load_sample_images
 
 from moecl_nb.backbone import arithmetic
 from moecl_nb.backbone.arithmetic import Arithmetic
 from moecl_nb.backbone.clip import Backbone
 from moecl_nb.backbone.inputs import Inputs
+from moecl_nb.runs.job import run
+from moecl_nb.runs.methods import learner_class
 from moecl_nb.settings import Settings
-from moecl_nb.study.learners import learner_class
-from moecl_nb.study.run import prepare, run, run_key, table_file
 
 CPU = torch.device("cpu")
 PATHS = [Arithmetic(dtype, convolves) for dtype in (torch.float32, torch.bfloat16) for convolves in (False, True)]
@@ -86,11 +87,11 @@ def test_keys_hold_what_was_asked_and_records_what_was_used(monkeypatch, quick, 
     force(monkeypatch, PATHS[2])
     about = run(colours, "zero-shot", **quick | {"precision": "auto"}).describe()
     assert (about["settings"]["precision"], about["precision"]) == ("auto", "bfloat16")
-    keys = [run_key(*prepare(colours, **quick | {"precision": name})) for name in ("auto", "float32", "bfloat16")]
+    keys = [job(colours, **quick | {"precision": name}).file() for name in ("auto", "float32", "bfloat16")]
     force(monkeypatch, PATHS[0])
     assert len(set(keys)) == 3
-    assert run_key(*prepare(colours, **quick | {"precision": "auto", "device": "cuda"})) == keys[0]
-    tables = {table_file(run, Settings(), Settings(device=device)) for device in ("auto", "cuda")}
+    assert job(colours, **quick | {"precision": "auto", "device": "cuda"}).file() == keys[0]
+    tables = {replace(job(colours, **quick | {"device": device}), table=len).file() for device in ("auto", "cuda")}
     assert len(tables) == 1
 
 

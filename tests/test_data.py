@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import stand_in_hub
-from conftest import DATA, needs_data
+from conftest import DATA, needs_data, prepare
 from stand_in_hub import number, picture
 
 from moecl_nb.data import catalogue
@@ -12,7 +12,6 @@ from moecl_nb.data.downloads import CATALOGUE
 from moecl_nb.data.names import Classes, protocol
 from moecl_nb.data.parquet import stated_names
 from moecl_nb.errors import InputError, MissingError
-from moecl_nb.study.run import prepare
 
 
 def put(path, content):

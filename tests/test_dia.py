@@ -68,7 +68,7 @@ def test_the_network_equals_its_formula(quick, placement, tasks):
     torch.manual_seed(0)
     for tensor in network.parameters():
         tensor.normal_()
-    x, visual = cut.tokens, model.backbone.model.visual
+    x, visual = cut.tokens, model.encoder.model.visual
     for block, sites in zip(visual.transformer.resblocks[-3:], network.levels, strict=True):
         normed = block.ln_1(x)
         qkv = F.linear(normed, block.attn.in_proj_weight, block.attn.in_proj_bias).chunk(3, -1)

@@ -14,16 +14,16 @@ import pytest
 import scipy.io
 import torch
 import torchvision
-from conftest import DATA, cli, command, needs_data
+from conftest import DATA, cli, command, needs_data, prepare
 from huggingface_hub import constants
 from stand_in_hub import CIFAR, IMAGENET, LABELS, TINY, Hub, number, padded_sample, parquet, picture, repository_files
 
+from moecl_nb.cli import forecast
 from moecl_nb.data import catalogue, downloads
 from moecl_nb.data.downloads import CATALOGUE
 from moecl_nb.data.names import protocol
 from moecl_nb.errors import InputError, MissingError
-from moecl_nb.study import forecast, reproduce
-from moecl_nb.study.run import prepare
+from moecl_nb.report import reproduce
 
 CUB, PETS = "Donghyun99/CUB-200-2011", "timm/oxford-iiit-pet"
 

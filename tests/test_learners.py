@@ -11,8 +11,8 @@ from sklearn.linear_model import Ridge
 from moecl_nb.baselines import proof, rapf
 from moecl_nb.baselines.distillation import Tops
 from moecl_nb.data.tasks import Task
+from moecl_nb.runs.methods import learner_class
 from moecl_nb.settings import METHODS
-from moecl_nb.study.learners import learner_class
 
 TEST = swatches(COLOURS, 3, seed=9)
 REFERENCE = Task.of(*swatches(COLOURS, 4, seed=5))
@@ -21,7 +21,7 @@ VARIANTS = [("moe-adapters", {"experts": 6}), ("dia", {"placement": "mix", "alig
 
 def taught(method, settings, tasks=TASKS, count=8, model=None):
     model = model or learner_class(method)(method, **{"memory": 12} | settings)
-    model.reference = REFERENCE
+    model.reference_data = REFERENCE
     for task in tasks:
         model.partial_fit(*swatches(task, count))
     return model
@@ -32,7 +32,7 @@ def taught(method, settings, tasks=TASKS, count=8, model=None):
 def test_conformance(quick, tmp_path, method, extra, depth):
     settings, images = quick | extra | {"depth": depth}, TEST[0]
     model = taught(method, settings, TASKS[:2])
-    frozen = {name: tensor.clone() for name, tensor in model.backbone.model.state_dict().items()}
+    frozen = {name: tensor.clone() for name, tensor in model.encoder.model.state_dict().items()}
     model.save(tmp_path / "model")
     loaded = type(model).load(tmp_path / "model", device="cpu")
     np.testing.assert_array_equal(loaded.predict_proba(images), model.predict_proba(images))
@@ -45,20 +45,20 @@ def test_conformance(quick, tmp_path, method, extra, depth):
     np.testing.assert_array_equal(taught(method, settings, later, model=loaded).predict_proba(images), probabilities)
     np.testing.assert_allclose(model.predict_proba(images[4:5]), probabilities[4:5], atol=1e-3)  # whatever its batch
     assert model.add_candidates(["purple"]).predict_proba(images).shape == (len(images), 7)
-    assert model.keeps_images() == (method in ("icarl", "proof", "clap4clip"))
-    assert all(torch.equal(tensor, frozen[name]) for name, tensor in model.backbone.model.state_dict().items())
+    assert model.costs()["keeps_images"] == (method in ("icarl", "proof", "clap4clip"))
+    assert all(torch.equal(tensor, frozen[name]) for name, tensor in model.encoder.model.state_dict().items())
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_seed_repeats_exactly_and_another_differs(quick, method):
     first, again, other = (taught(method, quick | {"seed": s}, TASKS[:2], 12).predict_proba(TEST[0]) for s in (1, 1, 2))
     np.testing.assert_array_equal(first, again)
-    assert np.array_equal(first, other) != learner_class(method).seeded
+    assert np.array_equal(first, other) != ("seed" in learner_class(method)(method).reads)
 
 
 def all_seen(model, tasks):
     images, labels = (sum(parts, []) for parts in zip(*map(swatches, tasks), strict=True))
-    return model.inputs(images).frozen, [model.classes_.tolist().index(label) for label in labels]
+    return model.inputs(images).frozen, [model.values.tolist().index(label) for label in labels]
 
 
 def test_streaming_lda_equals_scikit_learns(quick):
@@ -87,16 +87,16 @@ def test_distillation_reduces_drift_from_the_teacher(quick, method):
         inputs = model.inputs(
             {"icarl": swatches(TASKS[0])[0], "zscl": REFERENCE.images}.get(method, swatches(TASKS[1])[0])
         )
-        teacher = Tops(model.backbone) if method == "zscl" else model.restored(Tops(model.backbone))
+        teacher = Tops(model.encoder) if method == "zscl" else model.restored(Tops(model.encoder))
         model.settings = model.settings.model_copy(update={"distillation": weight})
-        student = taught(method, quick, TASKS[1:2], model=model).restored(Tops(model.backbone))
+        student = taught(method, quick, TASKS[1:2], model=model).restored(Tops(model.encoder))
         return 1 - F.cosine_similarity(*inputs.apply(teacher.embed, student.embed)).mean()
 
     assert drift(50) < 0.8 * drift(0)
 
 
 def test_icarl_shares_its_memory_between_tasks(quick):
-    assert np.bincount(taught("icarl", quick).memory()[1]).tolist() == [4, 4, 4]
+    assert np.bincount(taught("icarl", quick).kept_images()[1]).tolist() == [4, 4, 4]
 
 
 def test_frozen_experts_of_moe_adapters_never_move(quick):
@@ -132,5 +132,5 @@ def test_proofs_shared_attention_equals_plain_attention():
 
 def test_clap4clip_keeps_a_balanced_memory_and_a_head_for_each_task(quick):
     model = taught("clap4clip", quick)
-    assert np.bincount(model.memory()[1]).tolist() == [2] * 6
+    assert np.bincount(model.kept_images()[1]).tolist() == [2] * 6
     assert sum(name.startswith("network.heads") and name.endswith("weight") for name in model.state_) == 3

@@ -13,9 +13,10 @@ from sklearn.covariance import LedoitWolf
 
 from moecl_nb import ExpertMixture
 from moecl_nb.errors import InputError, TrainingError
-from moecl_nb.method import learner, temperature, training, weighting
+from moecl_nb.learning import learner, training
+from moecl_nb.method import temperature, weighting
 from moecl_nb.method.expert import Expert
-from moecl_nb.method.gaussian import Gaussians, reach
+from moecl_nb.method.weighting import Gaussians, reach
 from moecl_nb.settings import Settings
 
 rng = np.random.default_rng(0)
@@ -70,9 +71,11 @@ def test_eq_8():
     logits, distances = 3 * rng.normal(size=(3, 40, 6)), rng.uniform(15, 40, (3, 40))
     weights = softmax(1 / (0.01 * (distances + 1e-6)), axis=0)
     expected = np.hstack([weights[t, :, None] * softmax(logits[t], axis=1)[:, 2 * t : 2 * t + 2] for t in range(3)])
-    scores = weighting.mix(votes_of(logits, distances, [[0, 1], [2, 3], [4, 5]]), 6, 0.01)
+    scores = weighting.mix(
+        votes_of(logits, distances, [[0, 1], [2, 3], [4, 5]]), 6, weighting.log_weights(distances, 0.01)
+    )
     np.testing.assert_allclose(np.exp(scores), expected, rtol=1e-5)
-    scores = weighting.mix(votes_of(logits, distances, [range(6)] * 3), 6, 0.01)
+    scores = weighting.mix(votes_of(logits, distances, [range(6)] * 3), 6, weighting.log_weights(distances, 0.01))
     np.testing.assert_allclose(np.exp(scores), (weights[..., None] * softmax(logits, axis=2)).max(0), rtol=1e-5)
 
 
@@ -81,23 +84,23 @@ def test_both_rules_for_unlearned_classes():
         votes_of(rng.normal(size=(1, 2, 4)), [np.array([20.0, 30.0])], [[0, 1]]),
         np.log(rng.dirichlet([1] * 4, 2)),
     )
-    learned = votes[0].log_probabilities()
+    learned, alone = votes[0].log_probabilities(), np.zeros((1, 2))
     np.testing.assert_allclose(
-        weighting.mix(votes, 4, 0.01, frozen=frozen), np.hstack([learned, frozen[:, 2:]]), rtol=1e-6
+        weighting.mix(votes, 4, alone, frozen=frozen), np.hstack([learned, frozen[:, 2:]]), rtol=1e-6
     )
     expected = [[*learned[0], -np.inf, -np.inf], frozen[1]]
-    np.testing.assert_allclose(weighting.mix(votes, 4, 0.01, frozen=frozen, fallback="distance"), expected, rtol=1e-6)
+    np.testing.assert_allclose(weighting.mix(votes, 4, alone, frozen=frozen, fallback="distance"), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("share", [0, 0.3, 1])
 def test_two_phases_see_each_image_once_with_flagged_ones_last_at_the_peak_rate(share):
     flagged = rng.random(100) < share
-    batches, rates = training.two_phase(flagged, Settings(batch_size=8, warmup=3), rng)
+    batches, rates = temperature.two_phase(flagged, Settings(batch_size=8, warmup=3), rng)
     order = np.concatenate(batches)
     assert sorted(order) == list(range(100))
     assert flagged[order].tolist() == sorted(flagged)
     assert all(rate == 1 for batch, rate in zip(batches, rates, strict=True) if flagged[batch].any())
-    assert len(training.two_phase(flagged, Settings(iterations=7), rng).batches) == 7
+    assert len(temperature.two_phase(flagged, Settings(iterations=7), rng).batches) == 7
 
 
 def test_the_schedule_is_the_authors():
@@ -109,14 +112,14 @@ def test_the_schedule_is_the_authors():
 @pytest.mark.parametrize("method", ["moe", "moe-released"])
 def test_every_adapter_tensor_gets_a_gradient_and_nothing_older_moves(quick, method):
     model = ExpertMixture(method, depth=3, **quick).partial_fit(*swatches(TASKS[0]))
-    backbone = {name: tensor.clone() for name, tensor in model.backbone.model.state_dict().items()}
+    backbone = {name: tensor.clone() for name, tensor in model.encoder.model.state_dict().items()}
     first = model.members_[0].files
     model.partial_fit(*swatches(TASKS[1]))
     assert model.members_[0].files == first
-    assert all(torch.equal(tensor, backbone[name]) for name, tensor in model.backbone.model.state_dict().items())
-    assert not any(tensor.requires_grad for tensor in model.backbone.model.parameters())
+    assert all(torch.equal(tensor, backbone[name]) for name, tensor in model.encoder.model.state_dict().items())
+    assert not any(tensor.requires_grad for tensor in model.encoder.model.parameters())
 
-    expert = Expert(model.backbone, model.settings)
+    expert = Expert(model.encoder, model.settings)
     expert.assign(model.members_[1].expert.tensors())
     (batch,) = model.inputs(swatches(COLOURS, 1)[0]).batches([np.arange(6)])
     expert(batch, model.prompts()).log_softmax(1)[:, 0].sum().backward()
@@ -161,7 +164,7 @@ def test_explain_and_decide_agree_with_predict(quick, method):
 def test_a_lone_image_of_a_lone_class_is_a_task(quick, method):
     model = ExpertMixture(method, **quick).partial_fit(*swatches(["red"], 1)).partial_fit(*swatches(["blue"], 2))
     (batch,) = model.inputs(swatches(["red"], 1)[0]).batches([np.arange(1)])
-    torch.testing.assert_close(model.members_[0].expert.embed_images(batch), model.backbone.image.top(batch))
+    torch.testing.assert_close(model.members_[0].expert.embed_images(batch), model.encoder.image.top(batch))
     nearest = model.explain(swatches(["red", "blue"], 1, seed=1)[0]).sort_values("distance").groupby("image").first()
     assert nearest.expert.tolist() == [1, 2]
 
@@ -169,7 +172,7 @@ def test_a_lone_image_of_a_lone_class_is_a_task(quick, method):
 def test_equal_names_from_two_domains_stay_apart(quick):
     model = ExpertMixture(**quick).partial_fit(*swatches(TASKS[0]), domain="paint")
     model.partial_fit(*swatches(TASKS[0]), domain="light", template="{x} {} light").add_candidates(["deep_blue"])
-    assert model.classes_.tolist() == ["paint/green", "paint/red", "light/green", "light/red", "deep_blue"]
+    assert model.classes_.tolist() == ["deep_blue", "light/green", "light/red", "paint/green", "paint/red"]
     assert [label.prompt for label in model.labels_[3:]] == ["{x} red light", "a photo of a deep blue."]
 
 
@@ -187,7 +190,7 @@ def test_a_failed_task_is_named_and_leaves_no_trace(quick):
         (lambda m: ExpertMixture(depth=13), "depth=13"),
         (lambda m: ExpertMixture(zeta=float("nan")), "zeta"),
         (lambda m: ExpertMixture(template="no slot"), "where the class name goes"),
-        (lambda m: ExpertMixture(backbone="ViT-B-33").backbone, "Unknown backbone"),
+        (lambda m: ExpertMixture(backbone="ViT-B-33").encoder, "Unknown backbone"),
         (lambda m: m.predict(swatches(["red"])[0]), "Call partial_fit first"),
         (lambda m: m.partial_fit(swatches(["red"], 2)[0], [0, 1]), "Labels must be class names"),
         (lambda m: m.partial_fit(swatches(["red"], 2)[0], ["red"]), "got 2 and 1"),

@@ -9,7 +9,7 @@ from conftest import DATA
 from scipy import stats
 
 from moecl_nb.errors import InputError
-from moecl_nb.study import metrics
+from moecl_nb.runs import metrics
 from moecl_nb.study.claims import CLAIMS, Effect, bootstrap
 from moecl_nb.study.published import NUMBERS
 

@@ -16,9 +16,9 @@ import torch
 from conftest import COLOURS, TASKS, cli, command, swatches, write_classes
 
 from moecl_nb import ExpertMixture
+from moecl_nb.cli import housekeeping, own_data
 from moecl_nb.errors import InputError
 from moecl_nb.files import cache_folder
-from moecl_nb.study import housekeeping, own_data
 
 IMAGES = swatches(COLOURS, 1, seed=9)[0]
 
@@ -58,9 +58,10 @@ def test_stored_models_give_their_answers(tiny_clip, number, method):
     """Format 2 differs from 1 for moe-plus alone, whose migration test_plus.py covers."""
     folder = Path(__file__).with_name(f"format-{number}")
     model = ExpertMixture.load(folder / method, backbone=tiny_clip, device="cpu", precision="float32")
-    np.testing.assert_allclose(
-        model.predict_proba(IMAGES), json.loads((folder / "answers.json").read_bytes())[method], atol=1e-3
-    )
+    by_arrival = np.array(json.loads((folder / "answers.json").read_bytes())[method])
+    arrived = [label["name"] for label in json.loads((folder / method / "model.json").read_bytes())["classes"]]
+    assert arrived != sorted(arrived) == list(model.classes_)
+    np.testing.assert_allclose(model.predict_proba(IMAGES), by_arrival[:, np.argsort(arrived)], atol=1e-3)
     assert len(model.partial_fit(*swatches(TASKS[2])).classes_) == 6
 
 
@@ -72,11 +73,11 @@ def test_a_lora_expert_loads_with_plain_peft(model, tiny_clip):
     theirs = PeftModel.from_pretrained(
         open_clip.create_model(f"local-dir:{tiny_clip}"), next(model.glob("expert-1-*")), torch_device="cpu"
     )
-    expert, cut = ours.members_[0].expert, ours.backbone.image.trunk(pixels)
-    assert not torch.allclose(expert.embed_images(cut), ours.backbone.image.top(cut), atol=1e-4)
+    expert, cut = ours.members_[0].expert, ours.encoder.image.trunk(pixels)
+    assert not torch.allclose(expert.embed_images(cut), ours.encoder.image.top(cut), atol=1e-4)
     torch.testing.assert_close(expert.embed_images(cut), theirs.encode_image(pixels))
     torch.testing.assert_close(
-        expert.embed_prompts(ours.backbone.prompts(["red"])), theirs.encode_text(open_clip.tokenize("red"))
+        expert.embed_prompts(ours.encoder.prompts(["red"])), theirs.encode_text(open_clip.tokenize("red"))
     )
 
 

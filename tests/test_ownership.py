@@ -15,14 +15,14 @@ import pytest
 from conftest import TASKS, write_classes
 from matplotlib.figure import Figure
 
-from moecl_nb.cli import app
+from moecl_nb.cli import app, housekeeping
 from moecl_nb.errors import InputError
 from moecl_nb.files import cache_folder, digest
-from moecl_nb.method import store
-from moecl_nb.study import housekeeping, notebooks, report, reproduce
+from moecl_nb.learning import store
+from moecl_nb.report import notebooks, pages, reproduce
+from moecl_nb.runs.job import run
 from moecl_nb.study.notebook import Study
 from moecl_nb.study.report_folder import report_folder
-from moecl_nb.study.run import run
 
 MINE = b"the only copy"
 OLD, NEW = ({"expert-1": {"task.safetensors": content, "adapter.json": b"{}"}} for content in (b"old", b"new"))
@@ -48,7 +48,7 @@ def update_report(out):
     study = Study("02-cil", "demo", out=out)
     study.table("cil", pd.DataFrame({"last": [2.0]}), "A new table.")
     study.figure("cil", Figure((1, 1)), "A new figure.")
-    report.write(out)
+    pages.write(out)
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def model(tmp_path):
 )
 @pytest.mark.parametrize("command", ["learn", "reproduce", "full-scale", "lab", "a notebook"])
 def test_a_folder_of_the_users_is_refused_before_any_work(command, files, tmp_path, monkeypatch):
-    for work in ("subprocess.call", "papermill.execute_notebook", "moecl_nb.study.full_scale.prepare"):
+    for work in ("subprocess.call", "papermill.execute_notebook", "moecl_nb.cli.full_scale.prepare"):
         monkeypatch.setattr(work, None)
     monkeypatch.setattr("moecl_nb.ExpertMixture", None)
     folder, images = put(tmp_path / "own", *files), write_classes(tmp_path / "images", TASKS[0], 1)

@@ -148,11 +148,11 @@ def test_a_model_of_format_1_opens_whole_answers_no_worse_and_goes_on(tiny_clip,
     model = ExpertMixture.load(folder, backbone=tiny_clip, device="cpu", precision="float32")
     old = load_file(next(folder.glob("space-0-*/*")))
     torch.testing.assert_close(model.rule_.statistics.groups.means[:, 0], old["means"], atol=0, rtol=1e-3)
-    for t, member in enumerate(model.members_, 1):
-        assert member.files == {file.name: file.read_bytes() for file in folder.glob(f"expert-{t}-*/*")}
+    for t in range(1, len(model.members_) + 1):
+        assert model.parts()[f"expert-{t}"] == {file.name: file.read_bytes() for file in folder.glob(f"expert-{t}-*/*")}
 
     images, labels = swatches(COLOURS, 1, seed=9)
-    before = model.classes_[np.argmax(json.loads((FORMAT_1 / "answers.json").read_bytes())["moe-plus"], axis=1)]
+    before = model.values[np.argmax(json.loads((FORMAT_1 / "answers.json").read_bytes())["moe-plus"], axis=1)]
     assert model.score(images, labels) >= np.mean(before == labels)
 
     fresh = ExpertMixture(**model.settings.model_dump())

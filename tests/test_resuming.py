@@ -5,20 +5,18 @@ import pytest
 import torch
 from conftest import TASKS, swatches
 
-from moecl_nb import journal
-from moecl_nb.backbone import inputs
+from moecl_nb.backbone import inputs, journal
 from moecl_nb.backbone.tower import Tower
 from moecl_nb.files import cache_folder
-from moecl_nb.method.learner import Learner
-from moecl_nb.study.job import Job
-from moecl_nb.study.learners import learner_class
-from moecl_nb.study.run import run
+from moecl_nb.learning.learner import Learner
+from moecl_nb.runs.job import Job, run
+from moecl_nb.runs.methods import learner_class
 
 
 @pytest.mark.parametrize("method", ["moe", "lwf", "dia"])
 def test_a_batch_in_parts_takes_the_whole_batchs_step(quick, monkeypatch, method):
     monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, *_: x)
-    monkeypatch.setattr("moecl_nb.method.training.adamw", lambda tensors, lr: torch.optim.SGD(tensors, 0.1))
+    monkeypatch.setattr("moecl_nb.learning.training.adamw", lambda tensors, lr: torch.optim.SGD(tensors, 0.1))
     answers = []
     for tokens, iterations in [(1600, 3), (25, 3), (1600, 2)]:  # 25 tokens are 5 images
         monkeypatch.setattr(inputs, "PASS_TOKENS", tokens)
@@ -79,5 +77,5 @@ def test_stopping_early_and_going_on_trains_each_task_once(quick, monkeypatch, t
         assert job.file().exists()
         assert (about["tasks"], about["test_images"]) == (tasks, whole.sizes[:tasks].sum())
         np.testing.assert_allclose(np.tril(record.matrix), np.tril(whole.matrix[:tasks, :tasks]))
-        assert all(0 <= value <= 100 for value in record.metrics.values())
+        assert all(0 <= value <= 100 for value in record.accuracies.values())
     assert record.metrics == whole.metrics and len(learned) == len(whole.steps)

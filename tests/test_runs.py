@@ -5,13 +5,15 @@ import subprocess
 
 import numpy as np
 import pytest
-from conftest import DATA, cli, command, needs_data, wait_for_a_checkpoint, write_classes
+from conftest import DATA, cli, command, job, needs_data, wait_for_a_checkpoint
 
 from moecl_nb import ExpertMixture
+from moecl_nb.cli import speed
 from moecl_nb.files import cache_folder
-from moecl_nb.study import learners, loop, speed, tables
+from moecl_nb.runs import loop
+from moecl_nb.runs.job import run
+from moecl_nb.study import tables
 from moecl_nb.study.claims import contributions
-from moecl_nb.study.run import prepare, run, run_key, run_stream
 
 
 @pytest.mark.parametrize("benchmark", ["digits", "digits-parity", "digits-styles"])
@@ -19,17 +21,18 @@ from moecl_nb.study.run import prepare, run, run_key, run_stream
     ("method", "extra"), [("moe-released", {}), ("moe", {"fallback": "distance"}), ("moe-plus", {})]
 )
 def test_each_step_equals_a_model_that_never_saw_later_tasks(quick, benchmark, method, extra):
-    stream, settings = prepare(benchmark, method, profile="demo", **quick, **extra)
-    record, model = run_stream(stream, settings), loop.start(ExpertMixture, stream, settings)
+    record = run(benchmark, method, profile="demo", **quick, **extra)
+    model = loop.start(ExpertMixture, stream := record.stream, record.settings)
     for step, task in enumerate(stream.tasks):
         probabilities, scored = model.learn(task).predict_proba(stream.test.images), record.predicted[step] >= 0
+        probabilities = probabilities[:, model.classes_.searchsorted(model.values)]  # in the stream's order
         chosen = probabilities[scored, record.predicted[step, scored]]
         np.testing.assert_allclose(
             chosen, probabilities[scored].max(axis=1), rtol=1e-4
         )  # near-ties may fall either way
         assert scored[stream.test_tasks <= step].all()
     np.testing.assert_allclose(record.confidence, probabilities.max(axis=1), atol=1e-4)
-    for metric, value in record.metrics.items():
+    for metric, value in record.accuracies.items():
         assert contributions(record, metric).mean() == pytest.approx(value, abs=1e-3)
 
 
@@ -37,7 +40,7 @@ def test_each_step_equals_a_model_that_never_saw_later_tasks(quick, benchmark, m
 @pytest.mark.parametrize("method", ["lda", "rail", "zscl", "icarl", "moe-adapters"])
 def test_rivals_run_on_the_other_kinds_of_stream(quick, benchmark, method):
     record = run(benchmark, method, profile="demo", **quick)
-    assert (record.predicted >= 0).all() and all(0 <= value <= 100 for value in record.metrics.values())
+    assert (record.predicted >= 0).all() and all(0 <= value <= 100 for value in record.accuracies.values())
 
 
 def test_the_paper_profile_trains_from_augmented_pixels(tiny_clip, colours):
@@ -53,23 +56,6 @@ def test_a_finished_run_is_loaded_and_zeta_costs_nothing(quick, colours, monkeyp
     monkeypatch.setattr(loop, "execute", None)
     assert np.array_equal(run(colours, **quick).scores(), first.scores())
     assert not np.array_equal(run(colours, zeta=1.0, **quick).scores(), first.scores())
-
-
-def test_the_key_follows_settings_and_data(quick, colours):
-    keys = [run_key(*prepare(colours, **quick | change)) for change in ({}, {"seed": 1}, {"tau_lb": 0.7}, {"steps": 2})]
-    write_classes(colours / "test", ["red"], 1, seed=7)  # replaces one image
-    assert len({*keys, run_key(*prepare(colours, **quick))}) == 5
-
-
-def test_the_key_follows_imported_code_but_not_comments(tmp_path, monkeypatch):
-    (tmp_path / "moecl_nb").mkdir()
-    (tmp_path / "moecl_nb/a.py").write_text("from moecl_nb import b")
-    monkeypatch.setattr(learners, "__file__", str(tmp_path / "moecl_nb/study/learners.py"))
-    digests = []
-    for source in ('"""One."""\nx = 1', '"""Two."""\nx = 1  # a remark', '"""One."""\nx = 2'):
-        (tmp_path / "moecl_nb/b.py").write_text(source)
-        digests.append(learners.code_digest.__wrapped__("moecl_nb.a"))
-    assert digests[0] == digests[1] != digests[2]
 
 
 def test_a_damaged_record_is_made_again(quick, colours):
@@ -127,6 +113,6 @@ def test_real_clip_learns_real_images():
 
 
 def test_the_benchmark_times_whole_runs_on_a_cache_of_its_own(quick, colours):
-    table = speed.whole_runs(str(colours), quick)
+    table = speed.whole_runs(job(colours, **quick))
     assert table.run.tolist() == ["from a cold cache", "another seed"] and not cache_folder("runs").exists()
     assert table["last"][0] == pytest.approx(run(colours, "moe-released", **quick).metrics["last"], abs=0.06)

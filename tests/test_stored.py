@@ -6,8 +6,8 @@ import pytest
 from conftest import cli
 from sklearn.metrics import accuracy_score
 
+from moecl_nb.runs.job import Job
 from moecl_nb.study import stored
-from moecl_nb.study.job import Job
 
 
 def test_a_shipped_run_keeps_its_predictions_and_can_be_made_again(quick, tmp_path, monkeypatch):

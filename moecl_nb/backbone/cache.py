@@ -3,8 +3,9 @@
 import os
 import time
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +14,22 @@ from moecl_nb.files import cache_folder, digest, write_whole
 from moecl_nb.ownership import cached_files
 
 _written: dict[Path, int] = {}  # bytes written to each cache since this process last pruned it
+_filling: ContextVar[list[float]] = ContextVar("filling")
+
+
+@contextmanager
+def stopwatch(laps: list[float]) -> Iterator[None]:
+    """Add the seconds spent inside to `laps`, less those that went on filling the cache, which all runs share."""
+    start, token = time.perf_counter(), _filling.set([])
+    try:
+        yield
+        laps.append(time.perf_counter() - start - sum(_filling.get()))
+    finally:
+        _filling.reset(token)
 
 
 class TrunkCache:
     """An entry is an array of `row`. `cut` names the weights, the preprocessing and where the trunk ends."""
-
-    seconds = 0.0  # what this process has spent filling the cache; runs keep it out of their timings
 
     def __init__(self, cut: str, row: np.dtype) -> None:
         self.root = cache_folder("trunk")
@@ -34,7 +45,7 @@ class TrunkCache:
             for key, row in zip(missing, compute(list(missing.values())), strict=True):
                 rows[key] = row
                 self._write(key, row.tobytes())
-            TrunkCache.seconds += time.perf_counter() - start
+            _filling.get([]).append(time.perf_counter() - start)
         return [rows[key] for key in keys]
 
     def __contains__(self, key: str) -> bool:

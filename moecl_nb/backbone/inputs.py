@@ -15,10 +15,10 @@ from torch import Tensor
 
 from moecl_nb.backbone.clip import Backbone
 from moecl_nb.backbone.devices import room_for_images
+from moecl_nb.backbone.journal import next_page
 from moecl_nb.backbone.pixels import STYLES, Transform, to_device
 from moecl_nb.backbone.tower import Cut
 from moecl_nb.data.images import Source, content_digest
-from moecl_nb.journal import next_page
 from moecl_nb.progress import progress
 
 RESIDENT_TOKENS = 32_000  # cached cuts of up to this many tokens in all stay in memory

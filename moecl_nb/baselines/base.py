@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -13,13 +13,15 @@ from torch import Tensor, nn
 from moecl_nb.backbone.pixels import to_device
 from moecl_nb.data.images import Source, open_image
 from moecl_nb.data.tasks import Task
-from moecl_nb.method import store
-from moecl_nb.method.learner import Learner
+from moecl_nb.learning import store
+from moecl_nb.learning.learner import Learner
 
 Network = TypeVar("Network", bound=nn.Module)
 
 
 class Baseline(Learner):
+    in_parts = ("state_",)
+    trained: ClassVar[tuple[str, ...]] = ("network.",)  # how the names of tensors that gradient descent fits begin
     state_: dict[str, Tensor] = {}  # on the CPU; replaced after each task, never changed in place
 
     def keep(self, **tensors: Tensor) -> None:
@@ -33,10 +35,10 @@ class Baseline(Learner):
         """The network, with every weight that has been kept so far."""
         for name, tensor in network.named_parameters():
             tensor.copy_(self.state_.get(f"network.{name}", tensor))
-        return network.to(self.backbone.device)
+        return network.to(self.encoder.device)
 
     def on_device(self, values: np.ndarray) -> Tensor:
-        return to_device(values, self.backbone.device)
+        return to_device(values, self.encoder.device)
 
     def keep_gaussians(self, features: Tensor, targets: Tensor) -> None:
         """Each class's mean, and an R whose R'R is its covariance. R has no more rows than there were images."""
@@ -48,11 +50,11 @@ class Baseline(Learner):
     def draws(self, c: int, count: int) -> Tensor:
         """From a class's kept Gaussian."""
         factor = self.state_[f"factor.{c}"]
-        return (self.state_[f"mean.{c}"] + torch.randn(count, len(factor)) @ factor).to(self.backbone.device)
+        return (self.state_[f"mean.{c}"] + torch.randn(count, len(factor)) @ factor).to(self.encoder.device)
 
-    def memory(self) -> tuple[list[Source], np.ndarray]:
+    def kept_images(self) -> tuple[list[Source], np.ndarray]:
         """The images that are kept, and the group that each was filed under."""
-        if not self.keeps_images():
+        if "memory" not in self.state_:
             return [], np.empty(0, int)
         files = self.state_["memory"].split(self.state_["memory_sizes"].tolist())
         return [file.numpy().tobytes() for file in files], self.state_["memory_groups"].numpy()
@@ -67,14 +69,12 @@ class Baseline(Learner):
 
     def with_memory(self, task: Task, classes: np.ndarray) -> tuple[list[Source], np.ndarray]:
         """The kept images, then the task's, with each one's class among all known."""
-        images, targets = self.memory()
+        images, targets = self.kept_images()
         return images + task.images, np.concatenate([targets, classes[task.targets]])
 
-    def keeps_images(self) -> bool:
-        return "memory" in self.state_
-
-    def trainable_parameters(self) -> int:
-        return sum(tensor.numel() for name, tensor in self.state_.items() if name.startswith("network."))
+    def costs(self) -> dict[str, Any]:
+        trained = sum(tensor.numel() for name, tensor in self.state_.items() if name.startswith(self.trained))
+        return super().costs() | {"trainable_parameters": trained, "keeps_images": "memory" in self.state_}
 
     def parts(self) -> store.Parts:
         return {"state": {"state.safetensors": save(self.state_)}}

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.baselines.base import Baseline
 from moecl_nb.data.tasks import Label, Task
-from moecl_nb.method import training
+from moecl_nb.learning import training
+from moecl_nb.learning.learner import TRAINING
 
 TEMPLATES = ["a photo of a {}.", "a bad photo of a {}.", "a good photo of a {}.", "a blurry photo of the {}."]
 SAMPLES, PRIOR_WEIGHT, LANGUAGE_WEIGHT = 20, 1e-3, 15
@@ -37,7 +38,10 @@ class Network(nn.Module):
 
 class Clap4Clip(Baseline):
     methods = ("clap4clip",)
-    adapts = False
+
+    @property
+    def reads(self) -> set[str]:
+        return TRAINING | {"memory"}
 
     def _network(self, tasks: list[list[int]]) -> Network:
         variants = [[Label.named(label.name, template) for label in self.labels_] for template in TEMPLATES]
@@ -53,7 +57,7 @@ class Clap4Clip(Baseline):
         self._fit(network, [network.decoder, network.heads[-1]], images, truth, settings.epochs, settings.lr, rng)
         self.keep_memory(images, truth)
         if self.tasks_:  # consolidation, on the class-balanced memory
-            self._fit(network, [network.heads], *self.memory(), 2, settings.lr / 10, rng)
+            self._fit(network, [network.heads], *self.kept_images(), 2, settings.lr / 10, rng)
         self.keep_network(network)
 
     def _fit(
@@ -72,9 +76,9 @@ class Clap4Clip(Baseline):
         def loss(index: np.ndarray) -> Tensor:
             guided, mean, deviation = network(features[index])
             samples = mean + deviation * torch.randn(SAMPLES, *mean.shape, device=mean.device)
-            logits = self.backbone.scale * (guided + samples) @ features[index].T
+            logits = self.encoder.scale * (guided + samples) @ features[index].T
             divergence = ((mean.square() + deviation.square() - 1) / 2 - deviation.log()).mean(0).sum()
-            language = F.cross_entropy(self.backbone.logits(templates, samples.mean(0)), identity)
+            language = F.cross_entropy(self.encoder.logits(templates, samples.mean(0)), identity)
             fit = F.cross_entropy(logits, targets[index].expand(SAMPLES, -1))
             return fit + PRIOR_WEIGHT * divergence + LANGUAGE_WEIGHT * language
 
@@ -88,5 +92,5 @@ class Clap4Clip(Baseline):
     def _scores(self, inputs: Inputs) -> np.ndarray:
         """The exemplars guide the decoder. The released code lets the test batch do so, which ties answers together."""
         network = self._network([task.classes for task in self.tasks_]).eval()
-        guided, mean, _ = network(F.normalize(self.inputs(self.memory()[0]).frozen))
-        return (self.backbone.scale * F.normalize(inputs.frozen) @ (guided + mean).T).cpu().numpy()
+        guided, mean, _ = network(F.normalize(self.inputs(self.kept_images()[0]).frozen))
+        return (self.encoder.scale * F.normalize(inputs.frozen) @ (guided + mean).T).cpu().numpy()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moecl_nb.backbone.clip import Backbone
 from moecl_nb.backbone.inputs import Inputs
+from moecl_nb.backbone.journal import next_page
 from moecl_nb.backbone.tower import Cut
 from moecl_nb.baselines import dia_drift
 from moecl_nb.baselines.base import Baseline
@@ -17,8 +18,8 @@ from moecl_nb.baselines.dia_network import EVERY_TOKEN, Network, projections
 from moecl_nb.data.images import Source
 from moecl_nb.data.tasks import Task
 from moecl_nb.errors import InputError
-from moecl_nb.journal import next_page
-from moecl_nb.method import training
+from moecl_nb.learning import training
+from moecl_nb.learning.learner import ADAPTING
 
 SCALE = 20  # s in Eq. 11
 PROTOTYPES, DRAWS = 32, 256  # in each step of alignment: reconstructed, or Gaussian
@@ -37,9 +38,18 @@ def margin_loss(cosine: Tensor, targets: Tensor, margin: float = 0) -> Tensor:
 
 class Dia(Baseline):
     methods = ("dia",)
+    trained = ("network.", "row.")
+
+    @property
+    def reads(self) -> set[str]:
+        return ADAPTING | {"rank", "placement", "alignment", "distillation", "margin", "patches"}
+
+    @property
+    def needs_names(self) -> bool:
+        return False
 
     @cached_property
-    def backbone(self) -> Backbone:
+    def encoder(self) -> Backbone:
         backbone = Backbone(self.settings, whole_blocks=True)
         if backbone.image.tokens == 1:
             raise InputError("dia needs patch tokens, which a ResNet lacks. Choose a ViT backbone.")
@@ -47,11 +57,11 @@ class Dia(Baseline):
 
     def inputs(self, images: Sequence[Source], rng: np.random.Generator | None = None) -> Inputs:
         inputs = super().inputs(images, rng)
-        inputs.share = partial(projections, self.backbone.image.blocks[0])
+        inputs.share = partial(projections, self.encoder.image.blocks[0])
         return inputs
 
     def network(self, tasks: int) -> Network:
-        return self.restored(Network(self.backbone.image, self.settings, tasks)).eval().requires_grad_(False)
+        return self.restored(Network(self.encoder.image, self.settings, tasks)).eval().requires_grad_(False)
 
     def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
         network, inputs = self.network(len(self.tasks_) + 1), self.inputs(task.images, rng)
@@ -72,7 +82,7 @@ class Dia(Baseline):
         self, network: Network, inputs: Inputs, targets: Tensor, classes: np.ndarray, rng: np.random.Generator
     ) -> None:
         """Eq. 12, over the task's own classes. A new class's row starts at its mean."""
-        settings, tower = self.settings, self.backbone.image
+        settings, tower = self.settings, self.encoder.image
         (features,) = inputs.apply(network.features)
         sums = 1e-3 * torch.randn(len(classes), tower.width)  # for a class that has no images
         fresh = F.normalize(sums.index_add(0, targets.cpu(), features.cpu()))
@@ -148,13 +158,10 @@ class Dia(Baseline):
         """The classes that have such a vector, in order, and their vectors."""
         known = [c for c in range(len(self.labels_)) if f"{name}.{c}" in self.state_]
         vectors = torch.stack([self.state_[f"{name}.{c}"] for c in known])
-        return self.on_device(np.array(known)), vectors.to(self.backbone.device)
+        return self.on_device(np.array(known)), vectors.to(self.encoder.device)
 
     def _keep_each(self, name: str, classes: Iterable[int], vectors: Tensor) -> None:
         self.keep(**{f"{name}.{c}": vector.clone() for c, vector in zip(classes, vectors, strict=True)})
-
-    def trainable_parameters(self) -> int:
-        return super().trainable_parameters() + self._each("row")[1].numel()
 
     def _scores(self, inputs: Inputs) -> np.ndarray:
         """It reads no names, so a class that is only a candidate is never chosen."""

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moecl_nb.method import training
+from moecl_nb.learning import training
 
 PROTOTYPE_SHARE = 0.7  # beta
 SDC_SIGMA = 4

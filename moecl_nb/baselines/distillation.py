@@ -23,7 +23,8 @@ from moecl_nb.baselines.base import Baseline
 from moecl_nb.data.images import Source
 from moecl_nb.data.tasks import Task
 from moecl_nb.errors import InputError
-from moecl_nb.method import training
+from moecl_nb.learning import training
+from moecl_nb.learning.learner import ADAPTING
 
 SOFTENING = 2  # the temperature of distillation
 RANDOM_TEXTS = 1000  # LwF-VR's, at full scale; a shorter task draws one for every five images
@@ -59,10 +60,15 @@ def distillation_loss(student: Tensor, teacher: Tensor) -> Tensor:
 class Distiller(Baseline):
     methods = ("fine-tune", "lwf", "lwf-vr", "icarl", "zscl")
 
+    @property
+    def reads(self) -> set[str]:
+        own = {"fine-tune": set(), "icarl": {"distillation", "memory"}}.get(self.settings.method, {"distillation"})
+        return ADAPTING | {"smoothing", "consolidation"} | own
+
     def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
-        settings, logits = self.settings, self.backbone.logits
+        settings, logits = self.settings, self.encoder.logits
         prompts, targets = self.prompts([self.labels_[c] for c in classes]), self.on_device(task.targets)
-        student, inputs = self.restored(Tops(self.backbone)), self.inputs(task.images, rng)
+        student, inputs = self.restored(Tops(self.encoder)), self.inputs(task.images, rng)
         plan = training.mixed(len(inputs), settings, rng)
         distillation = self._distillation(student, task, prompts, len(plan.rates), rng)
         average = [tensor.detach().clone() for tensor in student.parameters() if settings.method == "zscl"]
@@ -103,16 +109,16 @@ class Distiller(Baseline):
         """Gives the term of each step after those that are done. The teacher cannot move with the student."""
         method, images = self.settings.method, task.images
         if method == "zscl":
-            if self.reference is None:
-                raise InputError("zscl needs reference images and captions. Set the model's `reference` to a Task.")
-            images, prompts = self.reference.images, self.prompts(self.reference.classes)
+            if self.reference_data is None:
+                raise InputError("zscl needs reference images and captions. Set `reference_data` to a Task.")
+            images, prompts = self.reference_data.images, self.prompts(self.reference_data.classes)
         elif method == "icarl":
-            images = self.memory()[0]
+            images = self.kept_images()[0]
         elif method == "lwf-vr":
             prompts = self._random_texts(min(RANDOM_TEXTS, len(images) // 5 + 2), rng)
         if method == "fine-tune" or not images:
             return lambda done: repeat(0)
-        teacher: Any = self.backbone if method == "zscl" else self.restored(Tops(self.backbone)).requires_grad_(False)
+        teacher: Any = self.encoder if method == "zscl" else self.restored(Tops(self.encoder)).requires_grad_(False)
         texts, inputs = teacher.text.top(prompts), self.inputs(images, rng)
         plan = list(map(inputs.parts, training.shuffled(np.arange(len(images)), steps, self.settings, rng)))
 
@@ -125,15 +131,15 @@ class Distiller(Baseline):
                     checkpoint(student.embed, c, use_reentrant=False) if cuts[1:] else student.embed(c) for c in cuts
                 ]
                 theirs = [teacher.image.top(cut) for cut in cuts]
-                pair = (self.backbone.logits(torch.cat(embeddings), texts) for embeddings in (ours, theirs))
+                pair = (self.encoder.logits(torch.cat(embeddings), texts) for embeddings in (ours, theirs))
                 yield self.settings.distillation * distillation_loss(*pair)
 
         return terms
 
     def _random_texts(self, count: int, rng: np.random.Generator) -> Cut:
-        start, end = self.backbone.tokenize("").tolist()
+        start, end = self.encoder.tokenize("").tolist()
         ids = np.pad(rng.integers(start, size=(count, 10)), [(0, 0), (1, 1)], constant_values=[(0, 0), (start, end)])
-        return self.backbone.text.trunk(self.on_device(ids), self.on_device(np.full(count, 11)))
+        return self.encoder.text.trunk(self.on_device(ids), self.on_device(np.full(count, 11)))
 
     def _remember(self, images: list[Source], features: Tensor) -> None:
         """Herding: pick, one by one, the image that keeps the picked mean nearest to the task's."""
@@ -144,10 +150,10 @@ class Distiller(Baseline):
             nearness[picked] = -torch.inf
             picked.append(int(nearness.argmax()))
             gap = gap + mean - features[picked[-1]]
-        kept, tasks = self.memory()
+        kept, tasks = self.kept_images()
         self.keep_memory(kept + [images[i] for i in picked], np.append(tasks, [len(self.tasks_)] * len(picked)))
 
     @torch.no_grad()
     def _scores(self, inputs: Inputs) -> np.ndarray:
-        network = self.restored(Tops(self.backbone))
-        return self.backbone.logits(inputs.apply(network.embed)[0], network.text.top(self.prompts())).cpu().numpy()
+        network = self.restored(Tops(self.encoder))
+        return self.encoder.logits(inputs.apply(network.embed)[0], network.text.top(self.prompts())).cpu().numpy()

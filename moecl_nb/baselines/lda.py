@@ -10,6 +10,7 @@ from torch import Tensor
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.baselines.base import Baseline
 from moecl_nb.data.tasks import Task
+from moecl_nb.learning.learner import ENCODING
 
 
 class ClassStatistics(NamedTuple):
@@ -42,8 +43,14 @@ class ClassStatistics(NamedTuple):
 
 class StreamingLda(Baseline):
     methods = ("lda",)
-    adapts = False
-    seeded = False
+
+    @property
+    def reads(self) -> set[str]:
+        return ENCODING | {"shrinkage"}
+
+    @property
+    def needs_names(self) -> bool:
+        return False
 
     def _statistics(self, width: int) -> ClassStatistics:
         return ClassStatistics(**self.state_) if self.state_ else ClassStatistics.empty(width)

@@ -17,7 +17,8 @@ from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.backbone.tower import Block, Cut
 from moecl_nb.baselines.base import Baseline
 from moecl_nb.data.tasks import Task
-from moecl_nb.method import training
+from moecl_nb.learning import training
+from moecl_nb.learning.learner import ADAPTING
 
 
 class Pool(nn.Module):
@@ -65,13 +66,17 @@ def error(coder: nn.Module, embeddings: Tensor) -> Tensor:
 class MoeAdapters(Baseline):
     methods = ("moe-adapters",)
 
+    @property
+    def reads(self) -> set[str]:
+        return ADAPTING | {"rank", "experts", "smoothing", "domain_lr"}
+
     def inputs(self, images: Any, rng: np.random.Generator | None = None) -> Inputs:
         inputs = super().inputs(images, rng)
-        inputs.share = self.backbone.image.blocks[0].feed
+        inputs.share = self.encoder.image.blocks[0].feed
         return inputs
 
     def network(self, tasks: int) -> Any:
-        settings, backbone = self.settings, self.backbone
+        settings, backbone = self.settings, self.encoder
         coders = tasks if settings.experts > 2 else 0
         parts = {
             name: nn.ModuleList(
@@ -83,7 +88,7 @@ class MoeAdapters(Baseline):
         return self.restored(nn.ModuleDict(parts))
 
     def _embed(self, network: Any, side: str, router: int, cut: Cut) -> Tensor:
-        return getattr(self.backbone, side).top(cut, [partial(pool, router) for pool in network[side]])
+        return getattr(self.encoder, side).top(cut, [partial(pool, router) for pool in network[side]])
 
     def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
         settings, network, inputs = self.settings, self.network(len(self.tasks_) + 1), self.inputs(task.images, rng)
@@ -94,7 +99,7 @@ class MoeAdapters(Baseline):
             pool.freeze(row)
 
         def loss(batch: Cut, index: Tensor, texts: Tensor) -> Tensor:
-            logits = self.backbone.logits(self._embed(network, "image", -1, batch), texts)
+            logits = self.encoder.logits(self._embed(network, "image", -1, batch), texts)
             return F.cross_entropy(logits, targets[index], label_smoothing=settings.smoothing)
 
         plan = training.mixed(len(inputs), settings, rng)
@@ -131,6 +136,6 @@ class MoeAdapters(Baseline):
                 logits = self.zero_shot(inputs.frozen[index])
             else:
                 (images,) = inputs.apply(partial(self._embed, network, "image", router), index=index)
-                logits = self.backbone.logits(images, self._embed(network, "text", router, prompts))
+                logits = self.encoder.logits(images, self._embed(network, "text", router, prompts))
             scores[index] = logits.cpu().numpy()
         return scores

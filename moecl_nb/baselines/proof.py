@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.baselines.base import Baseline
 from moecl_nb.data.tasks import Task
-from moecl_nb.method import training
+from moecl_nb.learning import training
+from moecl_nb.learning.learner import TRAINING
 
 
 class Fusion(nn.Module):
@@ -60,7 +61,10 @@ def _project(layers: nn.ModuleList, x: Tensor) -> Tensor:
 
 class Proof(Baseline):
     methods = ("proof",)
-    adapts = False
+
+    @property
+    def reads(self) -> set[str]:
+        return TRAINING | {"memory"}
 
     def _context(self) -> tuple[Tensor, Tensor]:
         texts = self.frozen_texts()
@@ -78,7 +82,7 @@ class Proof(Baseline):
 
         def loss(index: np.ndarray) -> Tensor:
             by_text, by_prototype, plain = network(features[index], *context)
-            pairs, diagonal = self.backbone.scale * plain[:, targets[index]], self.on_device(np.arange(len(index)))
+            pairs, diagonal = self.encoder.scale * plain[:, targets[index]], self.on_device(np.arange(len(index)))
             contrastive = (F.cross_entropy(pairs, diagonal) + F.cross_entropy(pairs.T, diagonal)) / 2
             return (
                 F.cross_entropy(by_text, targets[index]) + F.cross_entropy(by_prototype, targets[index]) + contrastive

@@ -8,13 +8,17 @@ from torch import Tensor
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.baselines.base import Baseline
 from moecl_nb.data.tasks import Task
+from moecl_nb.learning.learner import ENCODING
 
 FUSION = 0.8  # the ridge head's share of the answer; zero-shot CLIP has the rest
 
 
 class Rail(Baseline):
     methods = ("rail",)
-    adapts = False
+
+    @property
+    def reads(self) -> set[str]:
+        return ENCODING | {"seed", "augment", "rank", "ridge"}
 
     def features(self, embeddings: Tensor) -> Tensor:
         """(images, rank) in float64: the recursion loses its precision in less."""

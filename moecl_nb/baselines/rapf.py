@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.baselines.base import Baseline
 from moecl_nb.data.tasks import Task
-from moecl_nb.method import training
+from moecl_nb.learning import training
+from moecl_nb.learning.learner import TRAINING
 
 # Its settings for CIFAR-100.
 REPLAYED_CLASSES, REPLAYED_DRAWS = 2, 20  # added to each batch
@@ -28,10 +29,13 @@ def fuse(old: Tensor, new: Tensor) -> Tensor:
 
 class Rapf(Baseline):
     methods = ("rapf",)
-    adapts = False
+
+    @property
+    def reads(self) -> set[str]:
+        return TRAINING - {"warmup"}
 
     def _map(self) -> nn.Linear:
-        width = self.backbone.model.embed_dim
+        width = self.encoder.model.embed_dim
         return self.restored(nn.Linear(width, width, bias=False))
 
     def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
@@ -47,7 +51,7 @@ class Rapf(Baseline):
             replayed = [old[(step * REPLAYED_CLASSES + i) % len(old)] for i in range(REPLAYED_CLASSES if old else 0)]
             batch = torch.cat([features[index], *(self.draws(c, REPLAYED_DRAWS) for c in replayed)])
             truth = torch.cat([targets[index], targets.new_tensor(replayed).repeat_interleave(REPLAYED_DRAWS)])
-            value = F.cross_entropy(self.backbone.logits(mapping(batch), texts), truth)
+            value = F.cross_entropy(self.encoder.logits(mapping(batch), texts), truth)
             gaps = [
                 F.normalize(mapping(self.draws(o, HARD_DRAWS))) @ (texts[near] - texts[o]).T
                 for o, near in hard.items()
@@ -66,4 +70,4 @@ class Rapf(Baseline):
 
     @torch.no_grad()
     def _scores(self, inputs: Inputs) -> np.ndarray:
-        return self.backbone.logits(self._map()(inputs.frozen), self.frozen_texts()).cpu().numpy()
+        return self.encoder.logits(self._map()(inputs.frozen), self.frozen_texts()).cpu().numpy()

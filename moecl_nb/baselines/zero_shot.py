@@ -4,13 +4,11 @@ import numpy as np
 
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.data.tasks import Task
-from moecl_nb.method.learner import Learner
+from moecl_nb.learning.learner import Learner
 
 
 class ZeroShot(Learner):
     methods = ("zero-shot",)
-    adapts = False
-    seeded = False
 
     def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
         """The names are all that it learns."""

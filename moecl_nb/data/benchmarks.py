@@ -59,13 +59,17 @@ class _Request(NamedTuple):
     shots: int | None
     test_shots: int | None
     validation: bool
-    order_seed: int
+    order_seed: int | None
     template: str | None
     profile: str
 
     def sample(self, dataset: Dataset) -> Dataset:
         dataset = dataset.first(self.shots, self.test_shots)
         return dataset.held_out() if self.validation else dataset
+
+    def shuffler(self) -> np.random.RandomState:
+        """1993 is the seed that class-incremental papers use where they print no order."""
+        return np.random.RandomState(1993 if self.order_seed is None else self.order_seed)
 
     def load(self, name: str) -> Dataset:
         return self.sample(catalogue.load(name, self.data, self.shots, self.test_shots))
@@ -131,10 +135,9 @@ def _class_incremental(request: _Request) -> list[_Step]:
     if (order := protocol(name).get("order")) and request.profile in FULL_DATA:  # published with underscores
         prompt = request.template or template or ""
         labels = {key: label._replace(prompt=prompt.replace("{}", label.name)) for key, label in labels.items()}
-    if name == "digits":
-        order = dataset.classes
-    elif not order:
-        order = np.random.RandomState(request.order_seed).permutation(dataset.classes).tolist()
+    order = dataset.classes if name == "digits" else order
+    if not order or request.order_seed is not None:
+        order = request.shuffler().permutation(order or dataset.classes).tolist()
     base = [order[:100]] if name == "tiny-imagenet" else []
     rest = order[100:] if base else order
     steps = request.steps or min(BENCHMARKS[name].steps if name in BENCHMARKS else 10, max(1, len(rest) // 2))
@@ -158,7 +161,7 @@ def _subpopulations(request: _Request) -> list[_Step]:
         members = {"even": list("02468"), "odd": list("13579")}
         schedules = _take_turns(members, first=2, counts=(3, 6))
     elif name == "tiny-entity":
-        dataset, draw = request.load("tiny-imagenet"), np.random.RandomState(request.order_seed)
+        dataset, draw = request.load("tiny-imagenet"), request.shuffler()
         members = {key: draw.permutation(ids)[:8].tolist() for key, ids in protocol(name)["superclasses"].items()}
         schedules = _take_turns(members, first=4, counts=(4, 6))
     else:

@@ -1,11 +1,8 @@
 """Finding image files and decoding them, as people really save them, into upright RGB."""
 
 import io
-import os
 import unicodedata
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -17,19 +14,6 @@ Source = Path | bytes | memoryview | Image.Image | np.ndarray  # decoded only wh
 
 _LITTER_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "__pycache__", "icon\r"}
 _SIDECARS = {".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".aae", ".yaml", ".yml", ".ipynb", ".py"}
-
-
-def as_sources(images: Iterable[Any]) -> list[Source]:
-    """Check what a caller gave: paths, PIL images or arrays."""
-    if isinstance(images, str | os.PathLike | bytes | Image.Image):
-        raise InputError("Give a list of images, even for one image: [image].")
-    sources = [Path(image) if isinstance(image, str | os.PathLike) else image for image in images]
-    for source in sources:
-        if not isinstance(source, Source):
-            raise InputError(f"An image must be a path, a PIL image or an array, not {type(source).__name__}.")
-        if isinstance(source, Path) and not source.is_file():
-            raise MissingError(f"There is no image file at {source}.")
-    return sources
 
 
 def content_digest(source: Source) -> str:

@@ -1,14 +1,15 @@
 """What learners consume: classes, tasks, and streams of tasks."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from moecl_nb.data.images import Source, as_sources, content_digest
+from moecl_nb.data.held import as_sources
+from moecl_nb.data.images import Source, content_digest
 from moecl_nb.errors import InputError
 from moecl_nb.files import digest
 
@@ -16,8 +17,13 @@ Kind = Literal["cil", "subpopulation", "cross-domain"]
 DEFAULT_TEMPLATE = "a photo of a {}."
 
 
+def folded(name: str) -> str:
+    """A name as CLIP reads it: `Beet_Salad` and `beet salad` are the same."""
+    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").lower().split())
+
+
 class Label(NamedTuple):
-    """A class. Equal names from two domains are two classes."""
+    """A class. Equal names from two domains are two classes. An integer label with no name has no prompt."""
 
     name: str
     prompt: str
@@ -25,6 +31,8 @@ class Label(NamedTuple):
 
     @classmethod
     def named(cls, name: Any, template: str | None = None, domain: str = "") -> Self:
+        if isinstance(name, cls):
+            return name
         if not isinstance(name, str) or not name.strip():
             raise InputError(f"Labels must be class names that CLIP can read, such as 'tabby cat', not {name!r}.")
         if "{}" not in (template := template or DEFAULT_TEMPLATE):
@@ -34,7 +42,7 @@ class Label(NamedTuple):
 
     @property
     def identity(self) -> tuple[str, str]:
-        return self.domain, self.name
+        return self.domain, folded(self.name)
 
     def __str__(self) -> str:
         return f"{self.domain}/{self.name}" if self.domain else self.name
@@ -54,8 +62,8 @@ class Task:
     def of(
         cls,
         images: Iterable[Any],
-        labels: Iterable[str],
-        classes: Sequence[str] = (),
+        labels: Iterable[str | Label],
+        classes: Iterable[str | Label] = (),
         template: str | None = None,
         domain: str = "",
         name: str = "",
@@ -64,9 +72,10 @@ class Task:
         sources, given = as_sources(images), [Label.named(label, template, domain) for label in labels]
         if not sources or len(sources) != len(given) or isinstance(labels, str):
             raise InputError(f"A task needs images and a list of one label each: got {len(sources)} and {len(given)}.")
-        known = sorted({*given, *(Label.named(label, template, domain) for label in classes)})
-        position = {label: i for i, label in enumerate(known)}
-        return cls(sources, np.array([position[label] for label in given]), known, name)
+        spelt = sorted({*given, *(Label.named(label, template, domain) for label in classes)}, reverse=True)
+        known = sorted({label.identity: label for label in spelt}.values())
+        position = {label.identity: i for i, label in enumerate(known)}
+        return cls(sources, np.array([position[label.identity] for label in given]), known, name)
 
     @cached_property
     def fingerprint(self) -> str:

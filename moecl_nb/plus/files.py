@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load, save
 from scipy.linalg import lapack
 
-from moecl_nb.method import store
+from moecl_nb.learning import store
 from moecl_nb.plus.statistics import Groups, Statistics
 
 

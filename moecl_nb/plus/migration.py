@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from safetensors.torch import load
 
-from moecl_nb.method import store
+from moecl_nb.learning import store
 from moecl_nb.plus import files
 from moecl_nb.plus.statistics import Groups, Statistics, image_weights
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.backbone.tower import Cut
 from moecl_nb.data.tasks import Task
-from moecl_nb.method import store
+from moecl_nb.learning import store
 from moecl_nb.method.mixture import Decision, Mixture, Rule
 from moecl_nb.method.weighting import Vote
 from moecl_nb.plus import files
@@ -37,10 +37,6 @@ SHARPNESS = 0.82, 0.16  # of the scores, at no entropy and for each nat: raw, th
 @dataclass(frozen=True, eq=False)
 class StatisticsRule(Rule):
     statistics: Statistics | None = None
-    votes_once = False
-
-    def prepare(self, inputs: Inputs) -> None:
-        inputs.keeps_summaries = True
 
     def after(self, model: Mixture, task: Task, classes: np.ndarray, inputs: Inputs) -> Self:
         """Statistics are of the centre crop, which is what predictions see."""
@@ -50,7 +46,7 @@ class StatisticsRule(Rule):
 
     def features(self, model: Mixture, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """From one frozen pass: summaries (images, summaries, width) of unit length, and CLIP's embeddings."""
-        tower, count = model.backbone.image, 1 if model.settings.blocks == "last" else None
+        tower, count = model.encoder.image, 1 if model.settings.blocks == "last" else None
         names, last = tower.summary_names, len(tower.below + tower.blocks)
         wanted = [f"{kind} {last - below}" for kind, below in SUMMARIES[:count]]
         columns = [names.index(name) for name in wanted if name in names]
@@ -70,17 +66,19 @@ class StatisticsRule(Rule):
         best = torch.full_like(zero_shot, -torch.inf).scatter_reduce(1, classes.expand_as(groups), groups, "amax")
         sharpness = SHARPNESS[0] + SHARPNESS[1] * torch.special.entr(best.softmax(1)).sum(1, keepdim=True)
         best = sharpness * (best - best.amax(1, keepdim=True)) + zero_shot[:, classes].amax(1, keepdim=True)
-        return Decision(model.defer(best.where(best.isfinite(), zero_shot), zero_shot), (sharpness * groups).numpy())
+        best = best.where(best.isfinite() | torch.tensor([not label.prompt for label in model.labels_]), zero_shot)
+        return Decision(model.defer(best, zero_shot), (sharpness * groups).numpy())
 
     def votes(self, model: Mixture, inputs: Inputs) -> dict[str, Tensor]:
         """Weighted log-scores (images, groups), which add up to the decision."""
         statistics = self.statistics
         assert statistics is not None
         texts, (features, embeddings), groups = model.frozen_texts(), self.features(model, inputs), statistics.groups
-        projection = model.backbone.image.head.project(torch.eye(features.shape[2], device=texts.device)).cpu()
+        projection = model.encoder.image.head.project(torch.eye(features.shape[2], device=texts.device)).cpu()
         means = (statistics.classes.means[:, 0] @ projection).to(texts.device)
-        of_means, zero_shot = (model.backbone.logits(x, texts).cpu() for x in (means, embeddings))
-        agreement = _agreement(named := of_means[:, statistics.classes.classes])
+        of_means, zero_shot = (model.encoder.logits(x, texts).cpu() for x in (means, embeddings))
+        named, has_names = of_means[:, statistics.classes.classes], all(label.prompt for label in model.labels_)
+        agreement = _agreement(named) * has_names
         typical = 1 / float(statistics.classes.counts.reciprocal().mean())  # images in a class; small ones count most
         trust, plenty = typical / (typical + HALF_TRUST * agreement), typical / (typical + HALF_PLENTY)
         handicap = HANDICAP / (1 + statistics.classes.counts[statistics.of_group] / HALF_HANDICAP)
@@ -95,13 +93,16 @@ class StatisticsRule(Rule):
             "distance": -(trust * DISTANCE[0] + plenty * DISTANCE[1]) * of(statistics.distances).log1p(),
             "angle": trust * (1 - plenty) * (1 - agreement) * ANGLE * statistics.cosines(features, projection),
         }
-        if model.settings.statistics == "experts":
+        if not has_names:
+            del votes["zero-shot"]
+        elif model.settings.statistics == "experts":
             so_far = sum(votes.values(), torch.zeros(())).masked_fill(groups.counts == 0, -torch.inf)
             votes["experts"] = plenty * agreement * EXPERTS * _consult(model, inputs, so_far, zero_shot.log_softmax(1))
         return votes
 
-    def shares(self, model: Mixture, inputs: Inputs, cast: list[Vote]) -> tuple[list[Vote], np.ndarray]:
+    def shares(self, model: Mixture, inputs: Inputs) -> tuple[list[Vote], np.ndarray]:
         """An expert's weight is the share of the final probability that its classes get."""
+        cast, _ = super().shares(model, inputs)
         ends = np.cumsum([len(vote.classes) for vote in cast])
         logits = np.split(log_softmax(self.decide(model, inputs).groups, axis=1), ends[:-1], axis=1)
         weights = np.stack([logsumexp(own, axis=1) for own in logits])
@@ -110,9 +111,6 @@ class StatisticsRule(Rule):
 
     def parts(self) -> store.Parts:
         return files.write(self.statistics) if self.statistics else {}
-
-    def restored(self, parts: store.Parts) -> Self:
-        return replace(self, statistics=files.read(parts))
 
 
 def _agreement(logits: Tensor) -> float:
@@ -129,6 +127,6 @@ def _consult(model: Mixture, inputs: Inputs, scores: Tensor, zero_shot: Tensor) 
     for t in chosen.unique().tolist():
         images, expert, own = (chosen == t).any(1).nonzero()[:, 0], model.members_[t].expert, model.tasks_[t].classes
         (embeddings,) = inputs.apply(expert.embed_images, index=images.numpy())
-        logits = model.backbone.logits(embeddings, expert.embed_prompts(prompts)).log_softmax(1).cpu()
+        logits = model.encoder.logits(embeddings, expert.embed_prompts(prompts)).log_softmax(1).cpu()
         gains[t][images] = (logits - zero_shot[images])[:, own]
     return torch.cat(gains, dim=1)

@@ -1,1 +1,1 @@
-"""Runs and their records, and the tables, figures and verdicts that are made from them."""
+"""What several notebooks share: Study, verdicts, tables and the style of plots."""

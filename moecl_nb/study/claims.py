@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from moecl_nb.study import metrics
+from moecl_nb.runs import metrics
 from moecl_nb.study.published import NUMBERS
 
 if TYPE_CHECKING:
-    from moecl_nb.study.record import Record
+    from moecl_nb.runs.record import Record
 
 SMALL, ALIKE = 0.5, 1.0  # accuracy points
 RULE = (

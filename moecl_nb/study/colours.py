@@ -21,7 +21,7 @@ from moecl_nb.baselines.distillation import Tops
 from moecl_nb.data import catalogue, digits
 from moecl_nb.data.images import Source, open_image
 from moecl_nb.data.tasks import Task
-from moecl_nb.method import training
+from moecl_nb.learning import training
 from moecl_nb.settings import Settings
 
 TRAINING_COLOURS = {"0": "red", "1": "blue", "2": "green"}

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from moecl_nb.study import metrics
-from moecl_nb.study.record import Record
+from moecl_nb.runs import metrics
+from moecl_nb.runs.record import Record
 
 Runs = Sequence[Record]
 

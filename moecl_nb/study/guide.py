@@ -6,7 +6,8 @@ import pandas as pd
 
 from moecl_nb.data.benchmarks import BENCHMARKS
 from moecl_nb.data.catalogue import CATALOGUE, source, supplied
-from moecl_nb.study import notebooks, suite
+from moecl_nb.report import notebooks
+from moecl_nb.study import suite
 
 SECONDS = {  # measured at demo and at laptop
     "00-start-here": (6, 7),

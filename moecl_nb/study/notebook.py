@@ -1,30 +1,33 @@
-"""A notebook's assistant: it fetches runs at a profile, and files tables, figures and verdicts for the report."""
+"""A notebook's assistant: it fetches runs at a profile, and files what the notebook makes of them."""
 
 import ast
-import io
-import json
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from IPython import get_ipython
-from IPython.display import HTML, Image
-from matplotlib.figure import Figure
 
-from moecl_nb.backbone.weights import backbone_id
+from moecl_nb.data.benchmarks import BENCHMARKS
+from moecl_nb.data.catalogue import supplied
 from moecl_nb.data.tasks import Stream
-from moecl_nb.errors import unknown
-from moecl_nb.settings import Settings
-from moecl_nb.study import text
-from moecl_nb.study.claims import CLAIMS, Effect, gain
-from moecl_nb.study.experiment import Experiment, Runs
-from moecl_nb.study.job import Job
-from moecl_nb.study.report_folder import report_folder
-from moecl_nb.study.run import stored_table
+from moecl_nb.errors import InputError, MissingError, unknown
+from moecl_nb.files import cache_folder
+from moecl_nb.runs.fingerprint import fingerprint
+from moecl_nb.runs.job import Job, stored_table
+from moecl_nb.runs.methods import Method, method_name
+from moecl_nb.runs.record import Record
+from moecl_nb.settings import METHODS, Settings
+from moecl_nb.study import captions, suite, text
+from moecl_nb.study.filing import Filing
+
+Runs = list[Record]  # one for each seed
+PLAN: ContextVar[dict[str, Job] | None] = ContextVar("plan", default=None)  # while set, jobs go here and are not run
 
 
-class Study(Experiment):
+class Study(Filing):
     def __init__(
         self,
         name: str,
@@ -34,123 +37,100 @@ class Study(Experiment):
         settings: Mapping[str, Any] | None = None,
         seeds: int = 0,
     ) -> None:
+        """`settings` apply to every run. `seeds` = 0 takes the profile's count."""
         _refuse_unknown_parameters()
-        super().__init__(profile, data, settings, seeds)
-        self.name, self.out = name, Path(out)
-        self._folder = report_folder(self.out, among_notebooks=True)
-        self.entries: dict[str, dict[str, Any]] = {}
-        self._used: dict[str, str] = {}
-        self.source = ""  # for captions, where results come from elsewhere than this profile's runs
-        self._latest = self.settings  # captions name the backbone of the latest run
+        super().__init__(name, profile, out)
+        self.data, self.overrides = data or None, dict(settings or {})
+        self.settings = Settings.resolve("moe-released", profile, **self.overrides)
+        self.seeds, self._seeds_asked = int(seeds) or suite.SEEDS[profile], int(seeds)
         self._file("versions", kind="setup", text=repr(self))
 
     def __repr__(self) -> str:
-        return self._describe(self.settings)
+        return ", ".join([captions.setup(self.settings), *(f"{key}={value}" for key, value in self.overrides.items())])
 
-    def _describe(self, settings: Settings) -> str:
-        changed = "".join(f", {key}={value}" for key, value in self.overrides.items())
-        return f"{self.profile} profile: {backbone_id(settings.backbone)}, depth {settings.depth}{changed}"
+    def streams(self, part: str, named: str = "") -> list[str]:
+        """The profile's streams whose data can be had, or those `named`, as in "cifar100 10, imagenet-r"."""
+        extra = [s for s in suite.IF_SUPPLIED.get((part, self.profile), []) if supplied(s.split()[0], self.data)]
+        available = []
+        for stream in text.listed(named) or suite.STREAMS[part][self.profile] + extra:
+            stream = f"{stream} {BENCHMARKS[stream].steps}" if stream in BENCHMARKS else stream
+            try:
+                available.append(self.need(part, stream))
+            except MissingError as error:
+                self.missing(stream, error)
+        return available
 
-    def prepare(self, stream: str, method: str = "moe-released", **settings: Any) -> tuple[Stream, Settings]:
-        return self._noted(self.job(stream, method, **settings))
+    def need(self, part: str, named: str = "") -> str:
+        """The one stream without which a notebook has nothing to say. A plan assumes that its data can be had."""
+        stream = named or suite.STREAMS[part][self.profile][0]
+        if PLAN.get() is None:
+            self.job(stream).stream()
+        return stream
 
-    def _noted(self, job: Job) -> tuple[Stream, Settings]:
-        loaded, self._latest = job.prepare()
-        self.uses(loaded.name, loaded.complete)
-        return loaded, self._latest
+    def job(
+        self, stream: str | Path, method: Method = "moe-released", steps: int | None = None, **settings: Any
+    ) -> Job:
+        """`stream` is a benchmark or a folder, and may end with its steps."""
+        benchmark, _, count = str(stream).rpartition(" ")
+        if Path(stream).is_dir() or not count.isdigit():
+            return Job(str(stream), steps, method, self.profile, self.data, self.overrides | settings)
+        return self.job(benchmark, method, int(count) if steps is None else steps, **settings)
 
-    def _check(self, stream: str) -> None:
-        self.prepare(stream)
+    def prepare(self, stream: str, method: Method = "moe-released", **settings: Any) -> tuple[Stream, Settings]:
+        job = self.job(stream, method, **settings)
+        return job.stream(), job.settings
 
-    def _fetch(self, job: Job) -> Any:
-        return job.result(self._noted(job))
+    def runs(self, stream: str, method: Method = "moe-released", seeds: int = 0, **settings: Any) -> Runs:
+        """Stored runs are loaded, and the rest are made now. The notebook's own `seeds` outranks this one."""
+        jobs = [self.job(stream, method, **settings | {"seed": seed}) for seed in self._seeds(seeds, settings)]
+        jobs = jobs if "seed" in jobs[0].reads else jobs[:1]
+        if (plan := PLAN.get()) is not None:
+            return [plan.setdefault(job.identity, job) for job in jobs]  # type: ignore[misc]
+        return [job.result() for job in jobs]
 
-    def uses(self, data: str, complete: bool = False) -> None:
-        """Name this data in the captions that follow."""
-        self._used[data] = "in full" if complete else "a sample"
+    def compare(self, streams: Sequence[str], methods: Method | Sequence[Method] = "all") -> dict[str, dict[str, Runs]]:
+        """Runs by stream and method. `methods` is "all", "paper" (no rivals), or a list of names and classes.
+
+        To keep a laptop within three hours, rivals get one seed on the streams after the first.
+        """
+        streams = [streams] if isinstance(streams, str) else streams
+        asked = (
+            text.listed(methods) if isinstance(methods, str) else [methods] if isinstance(methods, type) else methods
+        )
+        if len(set(map(method_name, asked))) < len(set(asked)):
+            raise InputError("Two of these methods have one name, so a table could not tell them apart. Rename one.")
+        results: dict[str, dict[str, Runs]] = {stream: {} for stream in streams}
+        for stream in streams:
+            groups: dict[Method, Sequence[Method]] = {"paper": ["moe-released", "moe", "zero-shot"]}
+            groups["all"] = [*suite.OURS, "zero-shot", *suite.rivals(str(stream))]
+            for method in (method for name in asked for method in groups.get(name, [name])):
+                is_rival = method in METHODS and method not in suite.OURS
+                once = is_rival and self.profile != "paper" and stream != streams[0]
+                try:
+                    results[stream][method_name(method)] = self.runs(stream, method, seeds=int(once))
+                except MissingError as error:
+                    self.missing(f"{method_name(method)} on {stream}", error)
+        return results
+
+    def per_seed(
+        self, compute: Callable[..., Any], stream: str, *arguments: Any, method: str = "moe-released", seeds: int = 0
+    ) -> list[pd.DataFrame]:
+        """The table `compute(stream, settings, *arguments)` for each seed, stored and shared out like a run."""
+        jobs = (self.job(stream, method, seed=seed) for seed in self._seeds(seeds, {}))
+        tables = [replace(job, table=compute, arguments=arguments) for job in jobs]
+        if (plan := PLAN.get()) is not None:
+            return [plan.setdefault(job.identity, job) for job in tables]
+        return [captions.resting_on(job.result(loaded := job.stream()), [loaded, job.settings]) for job in tables]
 
     def remember(self, compute: Callable[..., pd.DataFrame], *arguments: Any) -> pd.DataFrame:
-        """A table that is slow to make, stored like a run under its code, data and settings."""
-        return stored_table(compute, self.settings, *arguments)
+        """The table `compute(*arguments)`, stored until its code, or anything that it uses, changes."""
+        file = cache_folder("runs") / f"{fingerprint(compute, arguments)}.parquet"
+        used = [argument for argument in arguments if isinstance(argument, Settings | Stream | Record)]
+        return captions.resting_on(stored_table(file, lambda: compute(*arguments)), used)
 
-    def table(self, name: str, table: pd.DataFrame, caption: str, of: Sequence[str] = ()) -> pd.DataFrame:
-        """Write CSV and LaTeX. `of` names the paper's tables or figures that this one answers."""
-        shown, caption = text.readable(table), self._captioned(caption)
-        self._folder.write(f"tables/{name}.csv", text.csv(table.assign(setup=self._setup())).encode())
-        self._folder.write(f"tables/{name}.tex", text.latex(shown, caption).encode())
-        self._file(
-            f"table-{name}",
-            name=name,
-            kind="table",
-            caption=caption,
-            of=list(of),
-            columns=list(shown),
-            rows=shown.to_numpy().tolist(),
-        )
-        return shown.style.hide().format(escape="html")
-
-    def figure(self, name: str, figure: Figure, caption: str, of: Sequence[str] = ()) -> Any:
-        """Write PNG and PDF, with the profile, backbone and data in the margin."""
-        figure.text(1, -0.06 / figure.get_figheight(), self._setup(), ha="right", va="top", fontsize=7, color="0.4")
-        for kind in ("pdf", "png"):
-            figure.savefig(
-                file := io.BytesIO(),
-                format=kind,
-                dpi=130,
-                bbox_inches="tight",
-                metadata={"CreationDate": None} if kind == "pdf" else None,
-            )
-            self._folder.write(f"figures/{name}.{kind}", file.getvalue())
-        self._file(f"figure-{name}", name=name, kind="figure", caption=self._captioned(caption), of=list(of))
-        return Image(file.getvalue(), width=int(85 * figure.get_figwidth()))
-
-    def claim(self, key: str, effects: Mapping[str, Effect]) -> None:
-        """Judge one of the paper's claims on these comparisons."""
-        claim = CLAIMS[key]
-        name = claim.weakest(effects)
-        verdict, ours = claim.verdict(effects[name]), f"{effects[name]} {claim.unit} ({name})"
-        self._file(key, kind="claim", verdict=verdict, ours=ours, profile=self.profile)
-
-    def judge_rivals(self, results: Mapping[str, Mapping[str, Runs]]) -> None:
-        """Does moe-released beat each rival, on every stream that both ran?"""
-        effects: dict[str, dict[str, Effect]] = {}
-        for stream, runs in results.items():
-            for rival in runs if "moe-released" in runs else []:
-                if (key := f"{runs[rival][0].stream.kind} {rival}") in CLAIMS:
-                    effects.setdefault(key, {})[stream] = gain(runs["moe-released"], runs[rival])
-        for key, comparisons in effects.items():
-            self.claim(key, comparisons)
-
-    def not_run(self, of: Sequence[str], reason: str) -> None:
-        self._file(f"not run: {reason}", kind="skipped", of=list(of), text=reason)
-
-    def missing(self, what: str, error: Exception) -> None:
-        super().missing(what, error)
-        self._file(f"missing {what}", kind="missing", text=f"{what}: {error}")
-
-    def answer(self, *findings: str) -> Any:
-        """The notebook's conclusion: its findings, then its verdicts."""
-        verdicts = [
-            f"{CLAIMS[key].text}: {entry['verdict']} at this profile. "
-            f"Ours {entry['ours']}; quoted {CLAIMS[key].published}."
-            for key, entry in self.entries.items()
-            if entry["kind"] == "claim"
-        ]
-        self._file("answer", kind="answer", findings=list(findings))
-        return HTML(text.bullets([*findings, *verdicts, f"{self.source or self}. {text.versions()}."]))
-
-    def _setup(self) -> str:
-        by_extent = {extent: [n for n in self._used if self._used[n] == extent] for extent in self._used.values()}
-        return self.source or "; ".join(
-            [self._describe(self._latest), *(f"{', '.join(names)} ({extent})" for extent, names in by_extent.items())]
-        )
-
-    def _captioned(self, caption: str) -> str:
-        return f"{caption} [{self._setup()}]"
-
-    def _file(self, key: str, **entry: Any) -> None:
-        self.entries[key] = entry
-        self._folder.write(f"entries/{self.name}.json", json.dumps(self.entries, indent=1).encode())
+    def _seeds(self, count: int, settings: Mapping[str, Any]) -> range:
+        first = int(settings.get("seed", self.settings.seed))
+        return range(first, first + (self._seeds_asked or count or self.seeds))
 
 
 def is_headless() -> bool:

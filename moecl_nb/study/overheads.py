@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from moecl_nb.backbone.clip import Backbone
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.method.expert import Expert, shared_work
-from moecl_nb.method.gaussian import Gaussians
+from moecl_nb.method.weighting import Gaussians
 from moecl_nb.settings import Settings
 
 ALEXNET_FEATURES = 256 * 13 * 13

@@ -9,9 +9,9 @@ from PIL import ImageOps
 from scipy.special import softmax
 
 from moecl_nb.data.images import Source, open_image
+from moecl_nb.runs.record import Record
 from moecl_nb.study import diagnostics
 from moecl_nb.study.plots import BLUE, GREEN, ORANGE, RED
-from moecl_nb.study.record import Record
 
 Captioned = tuple[Source, str, bool | None]  # an image, its caption, and whether the answer on it is right
 

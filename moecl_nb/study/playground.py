@@ -11,9 +11,10 @@ from matplotlib.figure import Figure
 from moecl_nb.data.tasks import Stream
 from moecl_nb.method import weighting
 from moecl_nb.model import ExpertMixture
+from moecl_nb.runs.loop import observe
+from moecl_nb.runs.record import Record
 from moecl_nb.settings import Settings
 from moecl_nb.study import diagnostics, pictures, plots
-from moecl_nb.study.record import Record
 
 REDRAWS = {  # the panels that each control changes
     "tau": ["confidence", "task_id", "path"],
@@ -30,7 +31,7 @@ class Playground:
     def __init__(self, stream: Stream, settings: Settings) -> None:
         self.stream, self.model = stream, ExpertMixture(**settings.model_dump())
         self.test = self.model.inputs(stream.test.images)
-        self.steps = [self.model.learn(task).observe(self.test, stream) for task in stream.tasks]
+        self.steps = [observe(self.model.learn(task), self.test, stream) for task in stream.tasks]
         self.state: dict[str, Any] = {
             "tau": settings.tau_lb,
             "percentile": settings.percentile,
@@ -42,10 +43,10 @@ class Playground:
 
     def _retrain(self, task: int, tau: float, percentile: float) -> dict[str, np.ndarray]:
         model = copy.copy(self.model)
-        model.settings = model.settings.model_copy(update={"tau_lb": tau, "percentile": percentile})
+        model.set_params(tau_lb=tau, percentile=percentile)
         model.members_, model.tasks_ = model.members_[:task], model.tasks_[:task]
         model.labels_ = model.labels_[: self.stream.known[task]]
-        return model.learn(self.stream.tasks[task]).observe(self.test, self.stream)
+        return observe(model.learn(self.stream.tasks[task]), self.test, self.stream)
 
     @property
     def record(self) -> Record:

@@ -1,5 +1,6 @@
 """Figures from records, in one theme. A method has the same colour and marker everywhere."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,9 +12,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
+from moecl_nb.runs import metrics
+from moecl_nb.runs.record import Record
 from moecl_nb.settings import METHODS
-from moecl_nb.study import diagnostics, metrics, tables
-from moecl_nb.study.record import Record
+from moecl_nb.study import diagnostics, tables
 
 Runs = Sequence[Record]
 sns.set_theme("paper", "whitegrid", "colorblind")
@@ -21,6 +23,7 @@ mpl.rcParams.update({"text.parse_math": False, "grid.color": "0.92", "axes.edgec
 BLUE, ORANGE, GREEN, RED, *_ = sns.color_palette("colorblind")
 
 _MAIN = {"moe-released": BLUE, "moe": ORANGE, "moe-plus": "#A50F15", "zero-shot": "black"}
+_OWN = ["#029E73", "#CC78BC", "#56B4E9", "#CA9161", "#5D3A9B"]
 _RIVALS = [method for method in METHODS if method not in _MAIN]
 _MUTED = [
     "#117733",
@@ -43,6 +46,8 @@ def style(method: str, joined: bool = True) -> dict[str, Any]:
         return style(method) | {"linestyle": "", "markersize": 7, "alpha": 0.85}
     if method in _MAIN:
         return {"color": _MAIN[method], "linewidth": 2, "zorder": 3, "marker": "o", "markersize": 3}
+    if method not in _RIVALS:  # a user's own
+        return style("moe") | {"color": _OWN[zlib.crc32(method.encode()) % len(_OWN)], "marker": "D"}
     i = _RIVALS.index(method)
     return {
         "color": _MUTED[i % len(_MUTED)],

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from moecl_nb.files import digest
 from moecl_nb.ownership import OwnedFolder
-from moecl_nb.study import notebooks
+from moecl_nb.report import notebooks
 
 # Words that every file of 0.2.0's holds, by the pattern of its name.
 MARKS = {

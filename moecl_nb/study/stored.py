@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from moecl_nb.files import write_whole
-from moecl_nb.study.job import Job
-from moecl_nb.study.record import Record
+from moecl_nb.runs.job import Job
+from moecl_nb.runs.record import Record
 
 FOLDER = Path(__file__).with_name("shipped")
 

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 
 from moecl_nb.data.benchmarks import tags
-from moecl_nb.settings import Settings
-from moecl_nb.study import metrics
+from moecl_nb.runs import metrics
+from moecl_nb.runs.record import Record
+from moecl_nb.settings import METHODS, Settings
+from moecl_nb.study.captions import resting_on
 from moecl_nb.study.published import TOLERANCE, quoted
-from moecl_nb.study.record import Record
 
 Runs = Sequence[Record]
 PARTLY_TUNED = ("fine-tune", "lwf", "lwf-vr", "icarl", "zscl")
@@ -25,11 +26,13 @@ def spread(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 
 def variants(
-    runs: Mapping[str, Runs], measure: Callable[[Record], Mapping[str, float]] = lambda r: r.metrics, beside: str = ""
+    runs: Mapping[str, Runs],
+    measure: Callable[[Record], Mapping[str, float]] = lambda r: r.accuracies,
+    beside: str = "",
 ) -> pd.DataFrame:
     """A row for each variant, with the paper's table `beside` it where the row names match."""
     table = pd.DataFrame({name: spread(map(measure, records)) for name, records in runs.items()}).T
-    return table.join(quoted(beside)).rename_axis("variant").reset_index()
+    return resting_on(table.join(quoted(beside)).rename_axis("variant").reset_index(), runs)
 
 
 def results(compared: Mapping[str, Mapping[str, Runs]]) -> pd.DataFrame:
@@ -49,7 +52,7 @@ def results(compared: Mapping[str, Mapping[str, Runs]]) -> pd.DataFrame:
             rows.append({"stream": stream, "method": method, **published.loc[method], "note": "quoted only: no CLIP"})
     table = pd.DataFrame(rows, columns=None if rows else ["stream", "method", "seeds"]).astype({"seeds": "Int64"})
     late = ["M trained", "MB stored", "keeps images", "train s", "predict s", "note"]
-    return table[sorted(table, key=lambda name: name in late)]
+    return resting_on(table[sorted(table, key=lambda name: name in late)], compared)
 
 
 def is_full_scale(record: Record, stream: str) -> bool:
@@ -64,7 +67,9 @@ def is_full_scale(record: Record, stream: str) -> bool:
 
 def costs(records: Runs) -> dict[str, Any]:
     first, notes = records[0], []
-    if first.settings.method == "moe-plus":
+    if first.method not in METHODS:
+        notes.append("your own")
+    if first.method == "moe-plus":
         notes.append("ours, not the paper's")
     if first.settings.method in PARTLY_TUNED and first.settings.depth < 12:
         notes.append("trains the top blocks only")
@@ -79,7 +84,7 @@ def costs(records: Runs) -> dict[str, Any]:
     return {
         "M trained": np.float64(first.summary["trainable_parameters"]) / 1e6,
         "MB stored": np.float64(first.summary["stored_bytes"]) / 1e6,
-        "keeps images": "yes" if first.summary["keeps_images"] else "no",
+        "keeps images": {True: "yes", False: "no", None: ""}[first.summary["keeps_images"]],
         "train s": np.mean([record.costs["train_seconds"] for record in records]),
         "predict s": np.mean([record.costs["predict_seconds"] for record in records]),
         "note": "; ".join(notes),

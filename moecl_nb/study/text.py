@@ -54,6 +54,12 @@ def latex(words: pd.DataFrame, caption: str) -> str:
     return escaped.style.hide().to_latex(caption=caption.translate(escapes), hrules=True)
 
 
+def styled(words: pd.DataFrame, caption: str) -> Any:
+    """For a notebook, where MathJax must leave a dollar sign alone."""
+    style = words.style.hide().format(escape="html").format_index(escape="html", axis=1)
+    return style.set_caption(html.escape(caption)).set_table_attributes('class="tex2jax_ignore mathjax_ignore"')
+
+
 def bullets(lines: Iterable[str]) -> str:
     return (
         "<ul class='tex2jax_ignore mathjax_ignore'>"

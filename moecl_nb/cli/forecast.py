@@ -9,13 +9,14 @@ from huggingface_hub import try_to_load_from_cache
 
 from moecl_nb.backbone.devices import pick_device
 from moecl_nb.backbone.weights import backbone_id, hub_file
+from moecl_nb.cli.speed import product_rate
 from moecl_nb.data import catalogue
 from moecl_nb.data.downloads import Download
+from moecl_nb.report import notebooks, plan
+from moecl_nb.runs.estimate import duration
+from moecl_nb.runs.job import Job
 from moecl_nb.settings import RECIPES
-from moecl_nb.study import colours, notebooks, plan
-from moecl_nb.study.estimate import duration
-from moecl_nb.study.job import Job
-from moecl_nb.study.speed import product_rate
+from moecl_nb.study import colours
 from moecl_nb.study.suite import OURS, STREAMS
 
 BLOCK = 24 * 768**2  # operations for one token in one block of a ViT-B

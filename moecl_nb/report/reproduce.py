@@ -15,8 +15,8 @@ from moecl_nb.data.catalogue import data_folder
 from moecl_nb.errors import unknown
 from moecl_nb.ownership import OwnedFolder
 from moecl_nb.progress import without_progress
+from moecl_nb.report import notebooks, pages
 from moecl_nb.settings import Settings
-from moecl_nb.study import notebooks, report
 from moecl_nb.study.report_folder import report_folder
 
 
@@ -44,7 +44,7 @@ def reproduce(configured: notebooks.Configured, out: Path) -> list[str]:
         print(f"[{number}/{len(configured)}] {path.stem}", file=sys.stderr)
         start = time.perf_counter()
         entries = _execute(path, parameters, report_folder(out))
-        report.write(out)
+        pages.write(out)
         failures += [entry["text"] for entry in entries.values() if entry["kind"] in ("missing", "failed")]
         for line in [*entries.get("answer", {}).get("findings", []), f"{time.perf_counter() - start:.0f} s"]:
             print(f"    {line}", file=sys.stderr)
@@ -79,7 +79,7 @@ def _execute(path: Path, parameters: dict[str, Any], folder: OwnedFolder) -> dic
                 if not output.text:
                     cell.outputs.remove(output)
     folder.write(f"notebooks/{path.name}", notebooks.stamped(notebook))
-    report.write_notebook_page(notebook, path.stem, folder)
-    entries = report.filed_by(path.stem, folder) | failure
+    pages.write_notebook_page(notebook, path.stem, folder)
+    entries = pages.filed_by(path.stem, folder) | failure
     folder.write(filed, json.dumps(entries, indent=1).encode())
     return entries

@@ -7,7 +7,7 @@ from typing import Any
 from moecl_nb.data.images import class_folders, find_images
 from moecl_nb.data.tasks import Task
 from moecl_nb.errors import InputError, MissingError
-from moecl_nb.method import store
+from moecl_nb.learning import store
 
 
 def learn(folder: Path, images: Path, template: str | None, settings: Mapping[str, Any]) -> str:

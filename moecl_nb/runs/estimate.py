@@ -11,8 +11,8 @@ import torch
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.data.images import Source, content_digest
 from moecl_nb.data.tasks import Stream
+from moecl_nb.learning.learner import Learner
 from moecl_nb.method.expert import Bottleneck
-from moecl_nb.method.learner import Learner
 from moecl_nb.settings import RECIPES
 
 LONG = 5e6  # tokens times blocks: two minutes at the least on two cores. Shorter runs are not measured
@@ -36,7 +36,7 @@ def work_left(learner: Learner, stream: Stream) -> Work:
         images = len(task.images)
         scored = sizes[: t + 1].sum() if stream.kind == "cil" and not learner.votes_once else sizes.sum()
         steps = settings.iterations and settings.iterations * min(settings.batch_size, images)
-        if learner.adapts:
+        if "depth" in learner.reads:
             experts = min(t + 1, settings.consulted or t + 1) if settings.statistics else 1
             flagging = t if learner.votes_once else bool(settings.statistics)
             tunes = RECIPES["methods"][settings.method].get("family") == "distiller"
@@ -61,7 +61,7 @@ def _passes(inputs: Inputs, uncached: int) -> float:
 
 def unit_costs(learner: Learner, images: list[Source]) -> Work:
     """Measured on one pass of these images, with a bottleneck in place of whatever the method trains."""
-    backbone, inputs = learner.backbone, Inputs(learner.backbone, images, learner.settings.transform)
+    backbone, inputs = learner.encoder, Inputs(learner.encoder, images, learner.settings.transform)
     count = min(inputs.pass_size, len(images))
 
     def each(work: Callable[[], Any]) -> float:
@@ -90,7 +90,7 @@ def unit_costs(learner: Learner, images: list[Source]) -> Work:
 
 def announcement(learner: Learner, stream: Stream) -> str:
     """One line, or none for a short run."""
-    tower, work = learner.backbone.image, work_left(learner, stream)
+    tower, work = learner.encoder.image, work_left(learner, stream)
     above = tower.cut_tokens * len(tower.blocks) * (work.top + 2 * work.training)
     if tower.tokens * len(tower.below) * work.trunk + above < LONG:
         return ""

@@ -39,6 +39,18 @@ def summarise(kind: str, matrix: np.ndarray, sizes: np.ndarray) -> dict[str, np.
     return {name: row.mean(-1) for name, row in rows.items() if row.size}  # a lone task has no Transfer or Unseen
 
 
+def retention(matrix: np.ndarray) -> dict[str, float]:
+    """Means over all tasks but the last, in points. A lone task has neither.
+
+    Forgetting (Chaudhry et al., 2018) is the fall to the end from a task's best accuracy since it was learned.
+    Backward transfer (Lopez-Paz and Ranzato, 2017) is the change since just after it was learned.
+    """
+    if len(matrix) < 2:
+        return {}
+    earlier, final = np.tril(matrix)[:-1, :-1], matrix[-1, :-1]
+    return {"forgetting": float(np.mean(earlier.max(0) - final)), "bwt": float(np.mean(final - earlier.diagonal()))}
+
+
 def reliability(confidence: np.ndarray, correct: np.ndarray, bins: int = 15) -> np.ndarray:
     """Rows of (mean confidence, accuracy, share of images) for the non-empty, equally wide bins."""
     which = np.minimum((confidence * bins).astype(int), bins - 1)

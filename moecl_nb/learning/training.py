@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from moecl_nb.backbone.inputs import Inputs
+from moecl_nb.backbone.journal import next_page
 from moecl_nb.backbone.tower import Cut
 from moecl_nb.errors import TrainingError
-from moecl_nb.journal import next_page
 from moecl_nb.progress import progress
 from moecl_nb.settings import Settings
 
@@ -44,19 +44,6 @@ def shuffled(images: np.ndarray, steps: int | None, settings: Settings, rng: np.
 def mixed(count: int, settings: Settings, rng: np.random.Generator) -> Plan:
     batches = shuffled(np.arange(count), settings.iterations, settings, rng)
     return Plan(batches, cosine(len(batches), settings.warmup))
-
-
-def two_phase(flagged: np.ndarray, settings: Settings, rng: np.random.Generator) -> Plan:
-    """The authors' order: unflagged images first, then the flagged ones. Steps are shared out by count."""
-    early_steps = late_steps = None
-    if settings.iterations:
-        late_steps = math.ceil(settings.iterations * flagged.mean())
-        early_steps = settings.iterations - late_steps
-    early = shuffled(np.flatnonzero(~flagged), early_steps, settings, rng)
-    late = shuffled(np.flatnonzero(flagged), late_steps, settings, rng)
-    if settings.flagged_lr == "cosine":
-        return Plan(early + late, cosine(len(early) + len(late), settings.warmup))
-    return Plan(early + late, cosine(len(early), settings.warmup) + [1.0] * len(late))
 
 
 def adamw(parameters: Iterable[Tensor], lr: float) -> torch.optim.Optimizer:

@@ -3,12 +3,11 @@
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -26,9 +25,9 @@ from moecl_nb.backbone.clip import Backbone
 from moecl_nb.backbone.pixels import Transform
 from moecl_nb.method.expert import Expert, shared_work
 from moecl_nb.model import ExpertMixture
+from moecl_nb.runs.job import Job
 from moecl_nb.settings import Settings
 from moecl_nb.study.overheads import seconds
-from moecl_nb.study.run import prepare, run_stream
 
 PEER, PREDICT = "open_clip's encode_image, in float32", "predict, on uncached photos"
 PHOTO_BATCHES = 4
@@ -112,15 +111,15 @@ def _taught(settings: Settings, photos: list[Path]) -> ExpertMixture:
     return model
 
 
-def whole_runs(benchmark: str, options: Mapping[str, Any]) -> pd.DataFrame:
+def whole_runs(job: Job) -> pd.DataFrame:
     """moe-released on an empty cache and then, if the trunk is most of the work, another seed on that cache."""
-    (stream, settings), rows = prepare(benchmark, **options), []
-    runs = {"from a cold cache": settings}
+    settings, rows = job.settings, []
+    runs, stream = {"from a cold cache": job}, job.stream()
     if settings.depth == 1 and not settings.augment:
-        runs["another seed"] = settings.model_copy(update={"seed": settings.seed + 1})
+        runs["another seed"] = replace(job, overrides=job.overrides | {"seed": settings.seed + 1})
     with _empty_cache():
         for name, own in runs.items():
-            start, metrics = time.time(), run_stream(stream, own).metrics
+            start, metrics = time.time(), own.result(stream).accuracies
             times = {"seconds": time.time() - start, "since start-up": time.time() - psutil.Process().create_time()}
             rows.append({"run": name, **times, **metrics})
     return pd.DataFrame(rows).round(1)

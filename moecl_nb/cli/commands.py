@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+from contextlib import redirect_stdout
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Literal, cast
@@ -38,7 +39,9 @@ def _listed(heading: str, lines: list[str]) -> str:
 @app.command()
 def run(
     benchmark: Annotated[str, typer.Argument(help="Such as digits or cifar100, or a folder with train/ and test/.")],
-    method: Annotated[str | None, typer.Option(help="[default: moe-released; for a folder, moe-plus]")] = None,
+    method: Annotated[
+        str | None, typer.Option(help="A name, or FILE.py:CLASS. [default: moe-released; for a folder, moe-plus]")
+    ] = None,
     steps: Annotated[int | None, typer.Option(help="How many steps to split the benchmark into.")] = None,
     seed: Annotated[int | None, typer.Option(help="[default: 0]")] = None,
     profile: Profile = "laptop",
@@ -53,20 +56,25 @@ def run(
     tags = benchmarks.tags(benchmark, steps)
     method = method or ("moe-plus" if "folder" in tags else "moe-released")
     overrides = _settings(assignments) | ({} if seed is None else {"seed": str(seed)})
-    settings = Settings.resolve(method, profile, tags, **overrides)
-    from moecl_nb.study import run as runs  # a misspelt setting has stopped by now, before torch is imported
+    Settings.resolve("moe" if ":" in method else method, profile, tags, **overrides)
+    from moecl_nb.runs import job  # a misspelt setting has stopped by now, before torch is imported
 
-    record = runs.run(benchmark, method, steps=steps, profile=profile, data=data, **overrides)
-    about = record.describe()
+    with redirect_stdout(sys.stderr):  # a user's method may print
+        record = job.run(benchmark, method, steps=steps, profile=profile, data=data, **overrides)
+    about, settings = record.describe(), record.settings
     if as_json:
         print(json.dumps(about))
         return
     print(
-        f"{method} on {about['benchmark']}: {about['tasks']} tasks, {about['train_images']:,} training and "
+        f"{record.method} on {about['benchmark']}: {about['tasks']} tasks, {about['train_images']:,} training and "
         f"{about['test_images']:,} test images ({about['data']})\n"
         f"{profile} profile, {about['weights']}, depth {settings.depth}, seed {settings.seed}"
     )
-    print("  ".join(f"{name.title()} {value:.2f}" for name, value in record.metrics.items()))
+    print(
+        "  ".join(
+            f"{name.upper() if name == 'bwt' else name.title()} {value:.2f}" for name, value in record.metrics.items()
+        )
+    )
 
 
 @app.command()
@@ -84,8 +92,8 @@ def reproduce(
     """Run the notebooks, and write their figures, tables and a report."""
     if fan_out and sys.platform == "win32":
         raise InputError("--fan-out needs Linux or macOS. Without it, the runs are made one after another.")
-    from moecl_nb.study import forecast
-    from moecl_nb.study import reproduce as suite
+    from moecl_nb.cli import forecast
+    from moecl_nb.report import reproduce as suite
     from moecl_nb.study.report_folder import report_folder
 
     configured = suite.configure(notebooks or [], profile, data, out, overrides := _settings(assignments))
@@ -95,7 +103,8 @@ def reproduce(
     if total := forecast.download_total(configured):
         print(total, file=sys.stderr)
     if fan_out:
-        from moecl_nb.study import cluster, plan
+        from moecl_nb.report import plan
+        from moecl_nb.runs import cluster
 
         if failures := cluster.fan_out(plan.jobs(configured), fan_out == "slurm", out):
             raise MoeclError(
@@ -116,7 +125,7 @@ def lab(
     folder: Annotated[Path, typer.Option(help="Where your copies of the notebooks live.")] = Path("moecl-notebooks"),
 ) -> None:
     """Open your own copies of the notebooks in JupyterLab. Other options go to JupyterLab."""
-    from moecl_nb.study.notebooks import open_lab
+    from moecl_nb.report.notebooks import open_lab
 
     raise typer.Exit(open_lab(folder, context.args))
 
@@ -129,7 +138,7 @@ def learn(
     assignments: Set = None,
 ) -> None:
     """Add one task to a model, creating the model if need be."""
-    from moecl_nb.study import own_data
+    from moecl_nb.cli import own_data
 
     print(own_data.learn(model, folder, template, _settings(assignments)))
 
@@ -141,7 +150,7 @@ def predict(
     assignments: Set = None,
 ) -> None:
     """Print a CSV of path, label, confidence and expert."""
-    from moecl_nb.study import own_data
+    from moecl_nb.cli import own_data
 
     sys.stdout.buffer.write(own_data.predict(model, paths, _settings(assignments)).encode())
 
@@ -149,7 +158,7 @@ def predict(
 @app.command()
 def show(model: Model) -> None:
     """List a model's tasks and classes."""
-    from moecl_nb.study import own_data
+    from moecl_nb.cli import own_data
 
     print(own_data.describe(model))
 
@@ -157,7 +166,7 @@ def show(model: Model) -> None:
 @app.command()
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete it.")] = False) -> None:
     """Show the size of the cache, or clear it. Models, reports and files of your own are never touched."""
-    from moecl_nb.study import housekeeping
+    from moecl_nb.cli import housekeeping
 
     print(housekeeping.clear() if clear else housekeeping.describe())
 
@@ -171,19 +180,20 @@ def benchmark(
     assignments: Set = None,
 ) -> None:
     """Time each stage on this machine, against the floor that its matrix-product rate sets."""
+    from moecl_nb.cli import speed
+    from moecl_nb.runs.job import Job
     from moecl_nb.settings import Settings
-    from moecl_nb.study import speed
 
     overrides = _settings(assignments)
     settings = Settings.resolve("moe-released", profile, **overrides)
-    options = {"steps": steps, "profile": profile, "data": data, **overrides}
-    print((speed.whole_runs(workload, options) if workload else speed.stages(settings)).to_string(index=False))
+    job = Job(workload or "", steps, "moe-released", profile, data, overrides)
+    print((speed.whole_runs(job) if workload else speed.stages(settings)).to_string(index=False))
 
 
 @app.command()
 def full_scale(data: Data = None, out: Out = Path("report"), assignments: Set = None) -> None:
     """On a GPU: check the fast path, then time and score CIFAR-100 at the paper's scale."""
-    from moecl_nb.study.full_scale import check_and_run
+    from moecl_nb.cli.full_scale import check_and_run
 
     check_and_run(data, out, _settings(assignments))
 

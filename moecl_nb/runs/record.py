@@ -10,10 +10,11 @@ import numpy as np
 from scipy.special import softmax
 
 from moecl_nb.data.tasks import Stream
-from moecl_nb.method.weighting import Vote, mix
+from moecl_nb.errors import InputError
+from moecl_nb.method.weighting import Vote, log_weights, mix
+from moecl_nb.runs import metrics
+from moecl_nb.runs.loop import Arrays, read_step, summary_file
 from moecl_nb.settings import Settings
-from moecl_nb.study import metrics
-from moecl_nb.study.loop import Arrays, read_step, summary_file
 
 BY_TEST_IMAGE = {"predicted", "confidence", "logits", "normalisers", "distance", "frozen"}
 
@@ -29,11 +30,13 @@ def finished(folder: Path, whole: Stream, settings: Settings) -> Path:
 class Record:
     stream: Stream
     settings: Settings
-    steps: list[Arrays]  # what the learner's `observe` returned after each task, and the seconds it took
+    steps: list[Arrays]  # what `observe` returned after each task, and the seconds it took
     summary: dict[str, Any]  # costs, versions and hardware
+    method: str = ""  # its name in tables
+    changed: tuple[str, ...] = ()  # the settings that were given, in place of the recipe's
 
     @classmethod
-    def read(cls, folder: Path, whole: Stream, settings: Settings) -> Self:
+    def read(cls, folder: Path, whole: Stream, settings: Settings, method: str, changed: tuple[str, ...]) -> Self:
         """A run that went past `stop_after` serves too, but the size of its model at that step is not known."""
         stream, summary = whole.first(settings.stop_after), json.loads(finished(folder, whole, settings).read_bytes())
         tasks, images = len(stream.tasks), len(stream.test.images)
@@ -43,11 +46,16 @@ class Record:
         for step in steps:
             step |= {name: step[name][:images] for name in BY_TEST_IMAGE & step.keys()}
             step |= {name: step[name][:, :tasks] for name in {"normalisers"} & step.keys()}
-        return cls(stream, settings, steps, summary)
+        return cls(stream, settings, steps, summary, method, changed)
 
     def reweighted(self, **settings: Any) -> Self:
         """The same experts under another `zeta` or `fallback`. Nothing is run."""
-        return replace(self, settings=self.settings.model_copy(update=settings))
+        if others := sorted(settings.keys() - {"zeta", "fallback"}):
+            raise InputError(f"reweighted changes zeta or fallback, not {others[0]!r}. Any other setting needs a run.")
+        if not self.votes:
+            raise InputError(f"A run of {self.method} holds no votes to weigh again; moe's and moe-released's do.")
+        checked = Settings.resolve("moe", "demo", **settings).model_dump(include=set(settings))
+        return replace(self, settings=self.settings.model_copy(update=checked), changed=(*self.changed, *settings))
 
     @cached_property
     def votes(self) -> list[Vote]:
@@ -57,8 +65,9 @@ class Record:
     def scores(self, step: int = -1) -> np.ndarray:
         """Eq. 8 after a step, from the experts and classes of that step alone."""
         step, settings = step % len(self.steps), self.settings
-        frozen = self.steps[0].get("frozen")
-        return mix(self.votes[: step + 1], self.stream.known[step], settings.zeta, step, frozen, settings.fallback)
+        votes, frozen = self.votes[: step + 1], self.steps[0].get("frozen")
+        weights = log_weights(np.stack([vote.distance for vote in votes]), settings.zeta)
+        return mix(votes, self.stream.known[step], weights, step, frozen, settings.fallback)
 
     @cached_property
     def predicted(self) -> np.ndarray:
@@ -91,10 +100,14 @@ class Record:
         return self.by_task(self.correct)
 
     @property
+    def accuracies(self) -> dict[str, float]:
+        """The benchmark's own metrics."""
+        summary = metrics.summarise(self.stream.kind, self.matrix, self.sizes)
+        return {name: float(value) for name, value in summary.items()}
+
+    @property
     def metrics(self) -> dict[str, float]:
-        return {
-            name: float(value) for name, value in metrics.summarise(self.stream.kind, self.matrix, self.sizes).items()
-        }
+        return self.accuracies | metrics.retention(self.matrix)
 
     @property
     def costs(self) -> dict[str, float]:
@@ -107,6 +120,7 @@ class Record:
         stream = self.stream
         return {
             **self.metrics,
+            "method": self.method,
             "benchmark": stream.name,
             "tasks": len(stream.tasks),
             "data": stream.origin,

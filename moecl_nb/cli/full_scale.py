@@ -15,12 +15,13 @@ from moecl_nb.backbone.clip import Backbone
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.data.images import Source
 from moecl_nb.errors import MoeclError
+from moecl_nb.runs import metrics
+from moecl_nb.runs.job import Job, run
+from moecl_nb.runs.record import Record
 from moecl_nb.settings import Settings
-from moecl_nb.study import metrics, tables, text
+from moecl_nb.study import tables, text
 from moecl_nb.study.claims import gain
-from moecl_nb.study.record import Record
 from moecl_nb.study.report_folder import report_folder
-from moecl_nb.study.run import prepare, run_stream
 
 LEAST_COSINE = 0.995
 RUNS: list[tuple[str, dict[str, Any]]] = [("zero-shot", {}), ("lda", {}), ("moe-plus", {})]
@@ -38,14 +39,15 @@ def agreement(images: list[Source], settings: Settings) -> float:
 
 def check_and_run(data: Path | None, out: Path, overrides: Mapping[str, Any]) -> None:
     folder = report_folder(out).claim()
-    stream, settings = prepare("cifar100", profile="paper", data=data, **overrides)
+    job = Job("cifar100", None, "moe-released", "paper", data, dict(overrides))
+    stream, settings = job.stream(), job.settings
     if not (cosine := agreement(stream.test.images[:16], settings)) >= LEAST_COSINE:
         raise MoeclError(f"This device's embeddings differ from the CPU's (cosine {cosine:.4f}). Try another device.")
     print(f"Least cosine to the CPU's embeddings: {cosine:.4f}")
     rows, by_tau = [], dict[float, list[Record]]()
     for method, changes in RUNS:
         start = time.perf_counter()
-        record = run_stream(*prepare("cifar100", method, profile="paper", data=data, **{**overrides, **changes}))
+        record = run("cifar100", method, profile="paper", data=data, **{**overrides, **changes})
         by_tau.setdefault(changes.get("tau_lb", 0), []).append(record)
         rows.append(
             {"method": method, **changes, **record.metrics}

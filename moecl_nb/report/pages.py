@@ -10,7 +10,8 @@ import jinja2
 import pandas as pd
 
 from moecl_nb.ownership import OwnedFolder
-from moecl_nb.study import notebooks, text
+from moecl_nb.report import notebooks
+from moecl_nb.study import text
 from moecl_nb.study.claims import CLAIMS, RULE
 from moecl_nb.study.published import ITEMS
 from moecl_nb.study.report_folder import report_folder

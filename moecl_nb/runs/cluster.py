@@ -20,8 +20,8 @@ from moecl_nb.backbone.devices import pick_device
 from moecl_nb.backbone.weights import download, hub_file
 from moecl_nb.errors import InputError, MissingError
 from moecl_nb.progress import progress
+from moecl_nb.runs.job import Job
 from moecl_nb.settings import Settings
-from moecl_nb.study.job import Job
 from moecl_nb.study.report_folder import report_folder
 
 WORKER_BYTES = 3e9  # of memory, at the laptop profile

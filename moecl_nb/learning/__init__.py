@@ -1,0 +1,1 @@
+"""What all learners share: the estimator interface, the training loop and saving."""

@@ -1,0 +1,1 @@
+"""Running the notebooks through papermill, and the pages made from what they file."""
