@@ -104,3 +104,16 @@ def job(benchmark, method="moe-released", steps=None, profile="laptop", data=Non
 def prepare(*arguments, **options):
     """A run's stream and settings."""
     return (asked := job(*arguments, **options)).stream(), asked.settings
+
+
+def cells(notebook, *tags, **parameters):
+    """The names that a shipped notebook defines, after its parameters and its cells with any of these tags have run."""
+    from moecl_nb.report import notebooks
+
+    names = {"__name__": "__main__"}
+    for cell in notebooks.read(*notebooks.find([notebook])).cells:
+        if {"parameters", *tags} & set(own := cell.metadata.get("tags", [])):
+            exec(compile(cell.source, notebook, "exec"), names)
+        if "parameters" in own:
+            names |= parameters
+    return names

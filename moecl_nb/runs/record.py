@@ -91,6 +91,11 @@ class Record:
     def sizes(self) -> np.ndarray:
         return np.bincount(self.stream.test_tasks)
 
+    @property
+    def class_tasks(self) -> np.ndarray:
+        """The task that brought each class."""
+        return np.searchsorted(self.stream.known, np.arange(len(self.stream.classes)), side="right")
+
     def by_task(self, values: np.ndarray) -> np.ndarray:
         """Percent means over each task's test images, along the last axis."""
         return 100 * np.add.reduceat(values.astype(float), np.cumsum(self.sizes) - self.sizes, axis=-1) / self.sizes
