@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from IPython.display import HTML, Image
+from IPython.display import HTML, SVG, Image
 from matplotlib.figure import Figure
 
 from moecl_nb.runs.record import Record
@@ -48,6 +48,14 @@ class Filing:
         margin.remove()  # the same figure may be filed again
         self._file(f"figure-{name}", name=name, kind="figure", caption=_captioned(caption, setup), of=list(of))
         return Image(file.getvalue(), width=int(85 * figure.get_figwidth()))
+
+    def drawing(self, name: str, caption: str, of: Sequence[str] = ()) -> Any:
+        """File an SVG that ships in `drawings/`, with its renderings as PNG and PDF."""
+        svg = Path(__file__).with_name("drawings") / f"{name}.svg"
+        for file in map(svg.with_suffix, (".svg", ".png", ".pdf")):
+            self._folder.write(f"figures/{file.name}", file.read_bytes())
+        self._file(f"figure-{name}", name=name, kind="figure", caption=caption, of=list(of))
+        return SVG(svg.read_bytes())
 
     def claim(self, key: str, effects: Mapping[str, Effect]) -> None:
         """Judge one of the paper's claims on these comparisons."""

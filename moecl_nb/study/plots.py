@@ -1,25 +1,24 @@
-"""Figures from records, in one theme. A method has the same colour and marker everywhere."""
+"""The theme, and the figures that several notebooks draw. A method has the same colour and marker everywhere."""
 
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
-import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from moecl_nb.runs import metrics
 from moecl_nb.runs.record import Record
 from moecl_nb.settings import METHODS
-from moecl_nb.study import diagnostics, tables
+from moecl_nb.study import text
 
 Runs = Sequence[Record]
-sns.set_theme("paper", "whitegrid", "colorblind")
-mpl.rcParams.update({"text.parse_math": False, "grid.color": "0.92", "axes.edgecolor": "0.6", "legend.frameon": False})
+sns.set_theme(
+    "paper", "whitegrid", "colorblind", rc={"grid.color": "0.92", "axes.edgecolor": "0.6", "legend.frameon": False}
+)
 BLUE, ORANGE, GREEN, RED, *_ = sns.color_palette("colorblind")
 
 _MAIN = {"moe-released": BLUE, "moe": ORANGE, "moe-plus": "#A50F15", "zero-shot": "black"}
@@ -70,7 +69,17 @@ def grid(
     return figure, list(axes[:count])
 
 
-def _legend(figure: Figure) -> Figure:
+def literal(words: str) -> str:
+    """A user's words, such as a class name, in which matplotlib must not take a dollar sign for mathematics."""
+    return words.replace("$", r"\$")
+
+
+def title(stream: str) -> str:
+    return literal(text.spelt_out(stream))
+
+
+def legend(figure: Figure) -> Figure:
+    """One legend for all of the panels."""
     handles = {
         label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
@@ -78,18 +87,11 @@ def _legend(figure: Figure) -> Figure:
     return figure
 
 
-def _log_axis(axes: Axes, label: str) -> None:
-    """Plain tick labels, since the theme does not parse mathematics."""
-    axes.set(xscale="log", xlabel=label)
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter("")
-
-
 def band(axes: Axes, x: Any, rows: Any, label: str, **look: Any) -> None:
     """The mean over seeds, inside a band from the lowest seed to the highest."""
-    (line,) = axes.plot(x, np.mean(rows, axis=0), label=label, markevery=max(1, len(x) // 10), **look)
-    axes.fill_between(x, np.min(rows, axis=0), np.max(rows, axis=0), color=line.get_color(), alpha=0.2, linewidth=0)
+    look = {"markevery": max(1, len(x) // 10), "markeredgewidth": 0, "err_kws": {"linewidth": 0}} | look
+    x, y = np.tile(x, len(rows)), np.ravel(rows)
+    sns.lineplot(x=x, y=y, errorbar=("pi", 100), sort=False, label=label, legend=False, ax=axes, **look)
 
 
 def curves(compared: Mapping[str, Mapping[str, Runs]], parts: Sequence[str] = ("pooled",)) -> Figure:
@@ -102,14 +104,9 @@ def curves(compared: Mapping[str, Mapping[str, Runs]], parts: Sequence[str] = ("
             first = 0 if records[0].stream.kind == "subpopulation" else 1
             band(panel, np.arange(len(rows[0])) + first, rows, method, **style(method))
         what = "tasks so far" if part == "pooled" else f"{part} tasks"
-        panel.set(title=_title(stream), xlabel="Step", ylabel=f"Accuracy on {what} (%)")
+        panel.set(title=title(stream), xlabel="Step", ylabel=f"Accuracy on {what} (%)")
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return _legend(figure)
-
-
-def _title(stream: str) -> str:
-    name, _, steps = stream.rpartition(" ")
-    return f"{name}, {steps} steps" if steps.isdigit() else stream
+    return legend(figure)
 
 
 def dots(compared: Mapping[str, Mapping[str, Runs]], names: Sequence[str]) -> Figure:
@@ -121,38 +118,8 @@ def dots(compared: Mapping[str, Mapping[str, Runs]], names: Sequence[str]) -> Fi
             panel.plot(
                 [record.metrics[name] for record in records], [method] * len(records), **style(method, joined=False)
             )
-        panel.set(title=_title(stream), xlabel=f"{name.title()} accuracy (%)")
+        panel.set(title=title(stream), xlabel=f"{name.title()} accuracy (%)")
         panel.invert_yaxis()
-    return figure
-
-
-def accuracy_against_cost(methods: Mapping[str, Runs]) -> Figure:
-    """A cost under 0.01 is drawn at 0.01."""
-    costs = {
-        "train s": "Training, without the trunk (s)",
-        "predict s": "Scoring the test set (s)",
-        "MB stored": "Stored (MB)",
-    }
-    figure, axes = grid(3, sharey=True)
-    for method, records in methods.items():
-        last, spent = np.mean([record.metrics["last"] for record in records]), tables.costs(records)
-        for panel, cost in zip(axes, costs, strict=True):
-            panel.plot(max(spent[cost], 0.01), last, label=method, **style(method, joined=False))
-    for panel, label in zip(axes, costs.values(), strict=True):
-        _log_axis(panel, label)
-    axes[0].set_ylabel("Last accuracy (%)")
-    return _legend(figure)
-
-
-def sweeps(factors: Mapping[str, Mapping[str, Runs]]) -> Figure:
-    """Last accuracy against each factor's values, on one scale."""
-    figure, axes = grid(len(factors), sharey=True)
-    for panel, (factor, runs) in zip(axes, factors.items(), strict=True):
-        rows = np.array([[record.metrics["last"] for record in records] for records in runs.values()]).T
-        values = [", ".join(part.split("=")[-1] for part in name.split(", ")) for name in runs]
-        band(panel, values, rows, factor, **style("moe-released"))
-        panel.set_xlabel(factor)
-    axes[0].set_ylabel("Last accuracy (%)")
     return figure
 
 
@@ -165,47 +132,6 @@ def effects(gains: Mapping[str, Any], label: str) -> Figure:
     axes.axvline(0, color="black", linewidth=0.8)
     axes.set(xlabel=label, ylim=(len(gains) - 0.5, -0.5))
     return figure
-
-
-def heatmap(axes: Axes, confusion: np.ndarray, title: str, annotate: bool = True) -> Any:
-    count = len(confusion)
-    image = axes.imshow(confusion, vmin=0, vmax=100, cmap="mako_r", extent=(0.5, count + 0.5, count + 0.5, 0.5))
-    for (row, column), value in np.ndenumerate(confusion if annotate and count <= 11 else np.empty((0, 0))):
-        axes.text(
-            column + 1,
-            row + 1,
-            f"{value:.0f}",
-            ha="center",
-            va="center",
-            fontsize=6.5,
-            color="white" if value > 45 else "0.2",
-        )
-    ticks = range(1, count + 1, max(1, count // 10))
-    axes.set(title=title, xlabel="Chosen task", ylabel="True task", xticks=ticks, yticks=ticks)
-    axes.grid(False)
-    return image
-
-
-def task_heatmaps(record: Record, choices: Mapping[str, np.ndarray]) -> Figure:
-    figure, axes = grid(len(choices), size=(3.5, 3.2))
-    for panel, (name, chosen) in zip(axes, choices.items(), strict=True):
-        confusion = np.mean([diagnostics.task_confusion(record, row) for row in chosen], axis=0)
-        image = heatmap(panel, confusion, f"{name}: {100 * np.mean(chosen == record.stream.test_tasks):.1f}% right")
-    figure.colorbar(image, ax=axes, shrink=0.6, label="Share of the true task's images (%)")
-    return figure
-
-
-def task_id_curves(streams: Mapping[str, Mapping[str, Runs]]) -> Figure:
-    """How often the predicted class is from the right task, after each step."""
-    figure, axes = grid(len(streams))
-    for panel, (stream, variants) in zip(axes, streams.items(), strict=True):
-        for (name, records), colour in zip(variants.items(), ["black", GREEN, BLUE], strict=False):
-            right = [r.by_task(diagnostics.class_tasks(r)[r.predicted] == r.stream.test_tasks) for r in records]
-            rows = [metrics.curves(matrix, records[0].sizes)["pooled"] for matrix in right]
-            band(panel, np.arange(len(rows[0])) + 1, rows, name, color=colour, marker="o", markersize=3)
-        panel.set(title=_title(stream), xlabel="Step", ylabel="Task-ID accuracy (%)")
-        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return _legend(figure)
 
 
 def reliability(runs: Mapping[str, Runs]) -> Figure:
@@ -225,18 +151,3 @@ def reliability(runs: Mapping[str, Runs]) -> Figure:
     axes.set(xlabel="Confidence (%)", ylabel="Accuracy (%)")
     axes.legend()
     return figure
-
-
-def variances(table: pd.DataFrame) -> Figure:
-    """The distribution of predictive variance under each condition, for unflagged and flagged images."""
-    figure, axes = grid(2, size=(4.2, 3.1), sharex=True, sharey=True)
-    edges = np.geomspace(table.variance.quantile(0.001), table.variance.quantile(0.999), 40)
-    for panel, flagged in zip(axes, (False, True), strict=True):
-        groups = table[table.flagged == flagged].groupby("condition", sort=False).variance
-        for (name, values), colour, line in zip(groups, ["black", BLUE, ORANGE], ["-", "-", ":"], strict=False):
-            shares = 100 * np.histogram(values, edges)[0] / len(values)
-            panel.stairs(shares, edges, label=name, color=colour, linestyle=line, linewidth=1.6)
-        panel.set_title("Flagged images" if flagged else "Unflagged images")
-        _log_axis(panel, "Variance of the top class's log-odds")
-    axes[0].set_ylabel("Share of images (%)")
-    return _legend(figure)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 NUMBERS = tomllib.loads(Path(__file__).with_name("published.toml").read_text(encoding="utf-8"))
-AUTHORS_LOG = NUMBERS.pop("log")
+AUTHORS_LOG, BEST_KNOWN = NUMBERS.pop("log"), NUMBERS.pop("best-known")
 ITEMS = [*(f"Table {n}" for n in range(1, 20)), *(f"Figure {n}" for n in range(1, 12))]
 TOLERANCE = 1.0  # points within which a full-scale run reproduces a published number
 

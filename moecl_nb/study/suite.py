@@ -24,8 +24,6 @@ STREAMS = {  # a benchmark and its steps
 }
 STREAMS = {part: streams | {"overnight": streams["paper"]} for part, streams in STREAMS.items()}
 IF_SUPPLIED = {("dia", "laptop"): _LARGE}  # run when they are in the data folder, and never downloaded
-RESNET_SHOTS = {"demo": {"shots": 8, "test_shots": 4}, "laptop": {"shots": 16, "test_shots": 10}}
-RESNET_SHOTS |= {"overnight": {}, "paper": {}}
 
 _MODELS = {"digits": "cifar100 10", "digits-parity": "entity13 5", "tiny-entity": "entity13 5"}
 _MODELS |= {"digits-styles": "xtail 11", "xtail-sample": "xtail 11"}

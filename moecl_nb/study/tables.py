@@ -1,4 +1,4 @@
-"""Tables from records. A column "x sd" is the standard deviation of "x" over seeds."""
+"""The tables that several notebooks make from records. A column "x sd" is the standard deviation of "x" over seeds."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -12,9 +12,15 @@ from moecl_nb.runs.record import Record
 from moecl_nb.settings import METHODS, Settings
 from moecl_nb.study.captions import resting_on
 from moecl_nb.study.published import TOLERANCE, quoted
+from moecl_nb.study.text import spelt_out
 
 Runs = Sequence[Record]
 PARTLY_TUNED = ("fine-tune", "lwf", "lwf-vr", "icarl", "zscl")
+
+
+def mean(runs: Runs, metric: str = "last") -> float:
+    """Over seeds."""
+    return float(np.mean([record.metrics[metric] for record in runs]))
 
 
 def spread(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -91,53 +97,12 @@ def costs(records: Runs) -> dict[str, Any]:
     }
 
 
-def task_classes(record: Record) -> pd.DataFrame:
-    names = [", ".join(label.name for label in task.classes) for task in record.stream.tasks]
-    return pd.DataFrame({"expert": range(1, len(names) + 1), "classes": names})
-
-
-def seen_and_unseen(stream: str, methods: Mapping[str, Runs]) -> pd.DataFrame:
-    """BREEDS' layout: Seen and Unseen after each step, then All."""
-    rows = []
-    for method, records in methods.items():
-        steps = metrics.curves(np.mean([record.matrix for record in records], axis=0), records[0].sizes)
-        for part in ("seen", "unseen"):
-            rows.append({"method": method, "part": part, **{f"step {t}": value for t, value in enumerate(steps[part])}})
-        rows[-2] |= spread({"all": record.metrics["all"]} for record in records)
-    table = pd.DataFrame(rows).join(quoted(stream), on="method")
-    table.loc[table.part == "unseen", table.filter(like="quoted").columns] = np.nan
-    return table
-
-
-def by_domain(methods: Mapping[str, Runs]) -> pd.DataFrame:
-    """X-TAIL's layout: Transfer, Average and Last for each domain. The full benchmark gets the paper's rows too."""
-    rows, published = [], quoted("Table 19").rename(columns=lambda name: name.removeprefix("quoted "))
-    for metric in ("transfer", "average", "last"):
-        for method, records in methods.items():
-            values = metrics.per_domain(np.mean([record.matrix for record in records], axis=0))[metric]
-            names = [task.name for task in records[0].stream.tasks]
-            cells = dict.fromkeys(names, np.nan) | dict(zip(names[-len(values) :], values, strict=True))
-            rows.append({"metric": metric, "method": method, **cells, "mean": values.mean()})
-            if records[0].stream.name == "xtail" and (key := f"{method} {metric}") in published.index:
-                row = published.loc[key]
-                rows.append({"metric": metric, "method": f"quoted {method}", **row, "mean": row.mean()})
-    return pd.DataFrame(rows)
-
-
-def by_model(parts: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-    """Accuracy on each part of some rows of (model, run, right)."""
-    accuracy = pd.DataFrame({name: rows.groupby(["model", "run"]).right.mean() for name, rows in parts.items()})
-    return pd.DataFrame(
-        {"model": model, **spread(runs.to_dict("records"))} for model, runs in accuracy.groupby("model")
-    )
-
-
 def leaders(compared: Mapping[str, Mapping[str, Runs]]) -> list[str]:
     """A sentence for each stream: its methods from best to worst."""
     sentences = []
     for stream, methods in compared.items():
         metric = metrics.HEADLINES[next(iter(methods.values()))[0].stream.kind]
-        means = pd.Series({name: np.mean([r.metrics[metric] for r in records]) for name, records in methods.items()})
+        means = pd.Series({name: mean(records, metric) for name, records in methods.items()})
         ranking = ", ".join(f"{name} {value:.1f}" for name, value in means.sort_values(ascending=False).items())
-        sentences.append(f"{stream}, {metric.title()}: {ranking}.")
+        sentences.append(f"{spelt_out(stream)}, {metric.title()}: {ranking}.")
     return sentences

@@ -3,21 +3,31 @@
 import html
 from collections.abc import Iterable
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-_LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "[": "{[}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "±": r"$\pm$",
-    "τ": r"$\tau$",
-    "ζ": r"$\zeta$",
+# What pandas does not escape. A bracket at the start of a row would be read as an argument of the line break.
+_LATEX = {"[": "{[}", "<": "$<$", ">": "$>$", "±": r"$\pm$", "τ": r"$\tau$", "ζ": r"$\zeta$"}
+_BENCHMARKS = {
+    "cifar100": "CIFAR-100",
+    "tiny-imagenet": "TinyImageNet",
+    "imagenet-r": "ImageNet-R",
+    "imagenet-a": "ImageNet-A",
+    "cub200": "CUB-200",
+    "entity13": "Entity-13",
+    "entity30": "Entity-30",
+    "xtail": "X-TAIL",
 }
+
+
+def spelt_out(stream: str) -> str:
+    """A stream in the reader's words: "cifar100 10" is "CIFAR-100, 10 steps", and a folder has its own name."""
+    name, _, steps = str(stream).rpartition(" ")
+    if Path(stream).is_dir() or not steps.isdigit():
+        return _BENCHMARKS.get(stream, Path(stream).name)
+    return f"{spelt_out(name)}, {steps} steps"
 
 
 def listed(value: Any) -> list[str]:
@@ -49,9 +59,9 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
 
 def latex(words: pd.DataFrame, caption: str) -> str:
     """Needs the booktabs package."""
-    escapes = str.maketrans(_LATEX)
-    escaped = words.map(lambda cell: cell.translate(escapes)).rename(columns=lambda name: name.translate(escapes))
-    return escaped.style.hide().to_latex(caption=caption.translate(escapes), hrules=True)
+    title = pd.DataFrame([caption]).style.hide().hide(axis=1).format(escape="latex").to_string().strip()
+    style = words.style.hide().format(escape="latex").format_index(escape="latex", axis=1)
+    return style.to_latex(caption=title, hrules=True).translate(str.maketrans(_LATEX))
 
 
 def styled(words: pd.DataFrame, caption: str) -> Any:
