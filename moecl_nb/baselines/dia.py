@@ -1,7 +1,7 @@
 """DIA (arXiv 2409.14983), by Algorithm 1 of its supplement: a task trains its adapters, then all classes align."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from moecl_nb.data.tasks import Task
 from moecl_nb.errors import InputError
 from moecl_nb.learning import training
 from moecl_nb.learning.learner import ADAPTING
+from moecl_nb.settings import Settings
 
 SCALE = 20  # s in Eq. 11
 PROTOTYPES, DRAWS = 32, 256  # in each step of alignment: reconstructed, or Gaussian
@@ -48,9 +49,8 @@ class Dia(Baseline):
     def needs_names(self) -> bool:
         return False
 
-    @cached_property
-    def encoder(self) -> Backbone:
-        backbone = Backbone(self.settings, whole_blocks=True)
+    def _new_encoder(self, settings: Settings) -> Backbone:
+        backbone = Backbone(settings, whole_blocks=True)
         if backbone.image.tokens == 1:
             raise InputError("dia needs patch tokens, which a ResNet lacks. Choose a ViT backbone.")
         return backbone

@@ -17,7 +17,7 @@ def plain(labels: Any) -> list[Value]:
     """From a list, an array, a tensor or a column. A string alone is one label."""
     if isinstance(labels, str):
         return [labels]
-    listed = np.asarray(labels.cpu() if hasattr(labels, "cpu") else labels) if hasattr(labels, "shape") else labels
+    listed = np.asarray(labels.cpu() if hasattr(labels, "cpu") else labels) if hasattr(labels, "__array__") else labels
     if not isinstance(listed, Iterable) or getattr(listed, "ndim", 1) == 0:
         raise InputError(f"Labels must be a list, with one for each image, not {labels!r}.")
     values = []
@@ -25,7 +25,7 @@ def plain(labels: Any) -> list[Value]:
         value = label.tolist() if hasattr(label, "tolist") else label
         value = value[0] if isinstance(value, list | tuple) and len(value) == 1 else value  # a column vector
         if not (isinstance(value, str | int) or (isinstance(value, float) and value.is_integer())):
-            raise InputError(f"Each label must be one class name, such as 'tabby cat', or one integer, not {value!r}.")
+            raise InputError(f"Unknown label type: {value!r}. Give class names, such as 'tabby cat', or integers.")
         values.append(value)
     return values
 

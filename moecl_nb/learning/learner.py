@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -40,6 +39,7 @@ class Unfitted(InputError, NotFittedError):
 
 class Learner(ClassifierMixin, Saved, ABC):
     reference_data: Task | None = None  # images and captions from outside the tasks, for a learner that needs them
+    _encoder: Backbone | None = None
 
     @property
     def reads(self) -> set[str]:
@@ -56,14 +56,21 @@ class Learner(ClassifierMixin, Saved, ABC):
         """Whether every answer, at every step, is Eq. 8 on each expert's one look at an image."""
         return False
 
-    @cached_property
+    @property
     def encoder(self) -> Backbone:
+        if self._encoder is None:
+            self._encoder = self._new_encoder(self.settings)
+        return self._encoder
+
+    def _new_encoder(self, settings: Settings) -> Backbone:
         """A learner that trains nothing within the towers takes the cut that is cached."""
-        return Backbone(self.settings if "depth" in self.reads else self.settings.model_copy(update={"depth": 1}))
+        return Backbone(
+            settings if "depth" in self.reads else settings.model_copy(update={"depth": 1, "text_depth": 1})
+        )
 
     def _accept(self, settings: Settings) -> None:
         if not self.tasks_:
-            self.__dict__.pop("encoder", None)
+            self._encoder = None
         for name in FIXED | {"backbone", "device", "precision"} if self.tasks_ else ():
             if getattr(settings, name) != (old := getattr(self._settings, name)):
                 raise InputError(f"The model learned with {name}={old}. Set that back, or call fit to start again.")
@@ -93,7 +100,7 @@ class Learner(ClassifierMixin, Saved, ABC):
     def fit(self, images: Iterable[Any], labels: Any = None, *, class_names: Names = None) -> Self:
         """Forget everything, then learn one task."""
         with self._all_or_nothing():
-            for name in [name for name in vars(self) if name.endswith("_") or name == "encoder"]:
+            for name in [name for name in vars(self) if name.endswith("_") or name == "_encoder"]:
                 delattr(self, name)
             return self.partial_fit(images, labels, class_names=class_names)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from inspect import Parameter, Signature
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from sklearn.base import BaseEstimator
 
@@ -36,9 +36,21 @@ class Parameters(BaseEstimator):
     )
 
     @property
+    def transform(self) -> NoReturn:
+        """This setting is hidden as an attribute, or scikit-learn would take the model for a transformer."""
+        raise AttributeError("A learner is not a transformer. Its setting is settings.transform.")
+
+    @transform.setter
+    def transform(self, value: str) -> None:
+        self.__dict__["transform"] = value
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {name: self.__dict__[name] for name in self._get_param_names()}
+
+    @property
     def settings(self) -> Settings:
         """The parameters as they now stand, checked, with the recipe's values in place of "auto"."""
-        values = ((name, getattr(self, name, DEFAULTS[name])) for name in Settings.model_fields)
+        values = ((name, self.__dict__.get(name, DEFAULTS[name])) for name in Settings.model_fields)
         given: dict[str, Any] = {name: value for name, value in values if not (type(value) is str and value == AUTO)}
         if (key := repr(given)) != self._given:
             method, profile = given.pop("method", None) or self.recipe or self.methods[0], given.pop("profile", "")

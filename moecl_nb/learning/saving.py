@@ -57,7 +57,7 @@ class Saved(Parameters):
         return model._recall(manifest, parts, str(folder))
 
     def __getstate__(self) -> dict[str, Any]:
-        left_out = {"encoder", "_settings", "_given", *self.in_parts}
+        left_out = {"_encoder", "_settings", "_given", *self.in_parts}
         state = {name: value for name, value in vars(self).items() if name not in left_out}
         if not self.tasks_:
             return state
