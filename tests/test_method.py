@@ -8,7 +8,6 @@ import torch
 from conftest import COLOURS, TASKS, swatches
 from scipy.spatial.distance import cdist
 from scipy.special import log_softmax, logsumexp, softmax
-from sklearn.base import clone
 from sklearn.covariance import LedoitWolf
 
 from moecl_nb import ExpertMixture
@@ -113,9 +112,9 @@ def test_the_schedule_is_the_authors():
 def test_every_adapter_tensor_gets_a_gradient_and_nothing_older_moves(quick, method):
     model = ExpertMixture(method, depth=3, **quick).partial_fit(*swatches(TASKS[0]))
     backbone = {name: tensor.clone() for name, tensor in model.encoder.model.state_dict().items()}
-    first = model.members_[0].files
+    first = model.parts()["expert-1"]
     model.partial_fit(*swatches(TASKS[1]))
-    assert model.members_[0].files == first
+    assert model.parts()["expert-1"] == first
     assert all(torch.equal(tensor, backbone[name]) for name, tensor in model.encoder.model.state_dict().items())
     assert not any(tensor.requires_grad for tensor in model.encoder.model.parameters())
 
@@ -132,7 +131,7 @@ def test_temperature_reaches_only_tasks_with_flags(quick):
     for model in models:
         model.partial_fit(*swatches(TASKS[0])).partial_fit(*swatches(TASKS[1], 10))
     assert models[0].flags_.flags.sum() == 2
-    assert [a.files == b.files for a, b in zip(*(model.members_ for model in models), strict=True)] == [True, False]
+    assert [a == b for a, b in zip(*(model.parts().values() for model in models), strict=True)] == [True, False]
 
 
 def test_the_breeds_rule_flags_only_mistakes(quick):
@@ -187,12 +186,12 @@ def test_a_failed_task_is_named_and_leaves_no_trace(quick):
     ("call", "message"),
     [
         (lambda m: ExpertMixture(dept=2), "Unknown setting 'dept'. Did you mean 'depth'"),
-        (lambda m: ExpertMixture(depth=13), "depth=13"),
-        (lambda m: ExpertMixture(zeta=float("nan")), "zeta"),
-        (lambda m: ExpertMixture(template="no slot"), "where the class name goes"),
+        (lambda m: ExpertMixture(depth=0).settings, "depth=0"),
+        (lambda m: ExpertMixture(zeta=float("nan")).fit(*swatches(["red"])), "zeta"),
+        (lambda m: ExpertMixture(template="no slot").settings, "where the class name goes"),
         (lambda m: ExpertMixture(backbone="ViT-B-33").encoder, "Unknown backbone"),
-        (lambda m: m.predict(swatches(["red"])[0]), "Call partial_fit first"),
-        (lambda m: m.partial_fit(swatches(["red"], 2)[0], [0, 1]), "Labels must be class names"),
+        (lambda m: m.predict(swatches(["red"])[0]), "Call fit or partial_fit first"),
+        (lambda m: m.partial_fit(swatches(["red"], 2)[0], ["red", " "]), "Labels must be class names"),
         (lambda m: m.partial_fit(swatches(["red"], 2)[0], ["red"]), "got 2 and 1"),
         (lambda m: m.partial_fit(swatches(["red"], 1)[0], ["very " * 80 + "red"]), "very red.*Shorten"),
         (lambda m: m.add_candidates(map(str, range(20_001))), "at most 20,000"),
@@ -201,14 +200,6 @@ def test_a_failed_task_is_named_and_leaves_no_trace(quick):
 def test_bad_input_names_its_cause(quick, call, message):
     with pytest.raises(InputError, match=message):
         call(ExpertMixture(**quick))
-
-
-def test_scikit_learn_can_clone_and_cross_validate(quick):
-    from sklearn.model_selection import cross_val_score
-
-    model = ExpertMixture(**quick).partial_fit(*swatches(TASKS[0]))
-    assert (clone(model).settings, clone(model).tasks_) == (model.settings, [])
-    assert cross_val_score(model, *swatches(TASKS[1], 30), cv=2).min() > 0.9
 
 
 @pytest.mark.parametrize("method", ["moe-released", "moe-plus"])

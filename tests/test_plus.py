@@ -113,7 +113,7 @@ def test_nothing_stored_grows_with_the_images_and_no_task_ever_changes(model, qu
 
 def test_statistics_are_of_the_centre_crop_whatever_the_expert_trains_on(quick):
     plain, augmented = (ExpertMixture(augment=on, **quick).partial_fit(*swatches(TASKS[0])) for on in (False, True))
-    assert plain.members_[0].files != augmented.members_[0].files
+    assert plain.parts()["expert-1"] != augmented.parts()["expert-1"]
     assert torch.equal(plain.rule_.statistics.scatter, augmented.rule_.statistics.scatter)
 
 
