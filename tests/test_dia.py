@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from conftest import COLOURS, TASKS, swatches
+from conftest import COLOURS, TASKS, cells, swatches
 from PIL import Image
 from torchvision import transforms
 
@@ -16,7 +16,6 @@ from moecl_nb.baselines import dia_drift
 from moecl_nb.baselines.dia import Dia, margin_loss
 from moecl_nb.baselines.dia_network import EVERY_TOKEN
 from moecl_nb.errors import InputError
-from moecl_nb.study import dia
 
 
 def taught(settings, tasks=TASKS, model=None):
@@ -40,8 +39,8 @@ def test_real_weights_equal_timm_from_the_image_on():
         assert F.cosine_similarity(own.inputs(images).frozen, expected[:, 0]).min() > 0.9995
 
 
-def test_parameter_counts_at_depth_12_match_the_supplement():
-    counts = dia.parameters(Dia(device="cpu").settings, "rank", [8, 16, 64])
+def test_parameter_counts_at_depth_12_match_the_supplement(tmp_path):
+    counts = cells("dia", "counts", out=tmp_path)["parameters"](Dia(device="cpu").settings, "rank", [8, 16, 64])
     assert counts["parameters at depth 12"].tolist() == [165_984, 313_536, 1_198_848]
     np.testing.assert_allclose(counts["parameters at depth 12"] / 1e6, counts["quoted million parameters"], atol=0.01)
 

@@ -3,11 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import cli
+from conftest import cells, cli
+from scipy import stats
 from sklearn.metrics import accuracy_score
 
 from moecl_nb.runs.job import Job
 from moecl_nb.study import stored
+from moecl_nb.study.published import AUTHORS_LOG, BEST_KNOWN
 
 
 def test_a_shipped_run_keeps_its_predictions_and_can_be_made_again(quick, tmp_path, monkeypatch):
@@ -37,3 +39,48 @@ def test_the_notebook_rescores_whole_test_sets_against_their_labels(tmp_path):
     expected = pd.DataFrame(rows, columns=[*keys, "ours"]).groupby(keys).ours.mean()
     pd.testing.assert_series_equal(table.set_index(keys).ours, expected, atol=1e-3)
     assert table.query("method == 'zero-shot' and step == 10").quoted.tolist() == [65.92]
+
+
+def made_up(method, profile, accuracies, seed=0):
+    """A run of CIFAR-100 in 10 steps that has these pooled accuracies, and stops after the last of them."""
+    labels = np.repeat(np.arange(10 * len(accuracies)), 100)
+    predicted = np.full((len(accuracies), len(labels)), -1)
+    for step, accuracy in enumerate(accuracies, 1):
+        seen = labels[: 1000 * step]
+        predicted[step - 1, : len(seen)] = np.where(np.arange(len(seen)) < round(10 * step * accuracy), seen, 0)
+    about = stored.load()[0].about | {"method": method, "profile": profile, "steps": 10, "seed": seed}
+    about["settings"] = about["settings"] | {"depth": 12 if profile == "paper" else 1}
+    return stored.StoredRun(predicted, labels, labels // 10, about)
+
+
+def filed(runs, out, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(stored, "load", lambda: runs)
+        return cells("published-numbers", "scoring", out=out)["study"].entries
+
+
+@pytest.mark.parametrize("gap, verdict", [(1.4, "points, within"), (1.6, "points, not within")])
+def test_a_run_that_stopped_early_is_judged_on_each_of_its_steps(gap, verdict, tmp_path, monkeypatch):
+    log = AUTHORS_LOG["pooled"][:3]
+    ours = np.subtract(log, [0.5, gap, -0.3])
+    others = [made_up(method, "overnight", [80] * 10) for method in ("rail", "moe-plus")]
+    entries = filed([made_up("moe-released", "paper", ours), *others], tmp_path, monkeypatch)
+    findings = {line.split(":")[0]: line for line in entries["answer"]["findings"]}
+    steps = [f"{a:.2f} at step {t}, quoted {b}" for t, (a, b) in enumerate(zip(ours, log, strict=True), 1)]
+    assert all(part in findings["moe-released at paper"] for part in [*steps, f"{gap:.2f} {verdict}"])
+    assert "no verdict" in findings["rail at overnight"] and len(entries["table-paper-scale-matrix"]["rows"]) == 6
+    captions = {name: entries[f"table-paper-scale-{name}"]["caption"] for name in ("matrix", "steps")}
+    assert "depth 12" in captions["matrix"] and "overnight" not in captions["matrix"]
+    assert "overnight" in captions["steps"] and "depth 12" not in captions["steps"]
+
+
+@pytest.mark.parametrize(
+    "gaps, words",
+    [([-0.1, 0.1, 0.3], "cannot be told apart"), ([-2.1, -2, -1.9], "2.00 points below"), ([1], "one seed")],
+)
+def test_moe_plus_is_set_against_the_best_known_with_its_spread(gaps, words, tmp_path, monkeypatch):
+    runs = [made_up("moe-plus", "overnight", [BEST_KNOWN["last"] + gap] * 10, seed) for seed, gap in enumerate(gaps)]
+    (line,) = (line for line in filed(runs, tmp_path, monkeypatch)["answer"]["findings"] if "second-hand" in line)
+    assert words in line and ("told apart" in line) == ("told apart" in words)
+    if len(gaps) > 1:
+        assert f"±{np.ptp(stats.ttest_1samp(gaps, 0).confidence_interval()) / 2:.2f}" in line

@@ -66,7 +66,7 @@ def test_class_names_stay_text(tmp_path):
     study.figure("names", pictures.sheet({name + "$": [(swatches(["red"], 1)[0][0], name + "$", None)]}), name)
     pages.write(tmp_path)
     assert pd.read_csv(tmp_path / "tables/names.csv").iloc[0].tolist()[:2] == [f"'{name}", -1.5]
-    assert r"\$\textbackslash{}frac\{a\_b \& 5\%" in (tmp_path / "tables/names.tex").read_text("utf-8")
+    assert r"\$\textbackslash frac\{a\_b \& 5\%" in (tmp_path / "tables/names.tex").read_text("utf-8")
     shown_in = [
         shown.to_html(),
         text.bullets([name]),

@@ -89,7 +89,7 @@ def legend(figure: Figure) -> Figure:
 
 def band(axes: Axes, x: Any, rows: Any, label: str, **look: Any) -> None:
     """The mean over seeds, inside a band from the lowest seed to the highest."""
-    look = {"markevery": max(1, len(x) // 10), "markeredgewidth": 0, "err_kws": {"linewidth": 0}} | look
+    look = {"markevery": max(1, len(x) // 10), "markeredgecolor": "auto", "err_kws": {"linewidth": 0}} | look
     x, y = np.tile(x, len(rows)), np.ravel(rows)
     sns.lineplot(x=x, y=y, errorbar=("pi", 100), sort=False, label=label, legend=False, ax=axes, **look)
 

@@ -55,7 +55,8 @@ def results(compared: Mapping[str, Mapping[str, Runs]]) -> pd.DataFrame:
                 row["reproduced"] = "yes" if max(gaps) <= TOLERANCE else "no"
             rows.append(row | costs(records))
         for method in published.index.intersection(["UCIR", "DyTox"]):
-            rows.append({"stream": stream, "method": method, **published.loc[method], "note": "quoted only: no CLIP"})
+            row = {"stream": stream, "method": method, "seeds": None, **published.loc[method]}
+            rows.append(row | {"note": "quoted only: no CLIP"})
     table = pd.DataFrame(rows, columns=None if rows else ["stream", "method", "seeds"]).astype({"seeds": "Int64"})
     late = ["M trained", "MB stored", "keeps images", "train s", "predict s", "note"]
     return resting_on(table[sorted(table, key=lambda name: name in late)], compared)
