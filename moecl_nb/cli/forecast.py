@@ -16,7 +16,6 @@ from moecl_nb.report import notebooks, plan
 from moecl_nb.runs.estimate import duration
 from moecl_nb.runs.job import Job
 from moecl_nb.settings import RECIPES
-from moecl_nb.study import colours
 from moecl_nb.study.suite import OURS, STREAMS
 
 BLOCK = 24 * 768**2  # operations for one token in one block of a ViT-B
@@ -25,6 +24,7 @@ STEP_SECONDS = 0.012  # for each training step, beyond its arithmetic
 UNTRAINED = ("zero-shot", "lda", "rail")
 ON_EMBEDDINGS = (*UNTRAINED, "rapf", "proof", "clap4clip")  # they see each image once
 CLIP_GB, RESNET_GB, WEIGHTS_GB = 0.6, 0.1, {"RN50": 0.4, "ViT-B-16-in21k": 0.4}
+RESNET_FILE = "timm/resnet50.a1_in1k", "model.safetensors"  # notebook 09's
 # Notebooks that use CLIP and plan no run, and whether each reads a benchmark.
 WITHOUT_RUNS = {"01-method": True, "09-colorized-mnist": False, "10-playground": True, "12-your-own-images": False}
 
@@ -68,7 +68,7 @@ def downloads(jobs: Sequence[Job], configured: notebooks.Configured) -> list[Dow
     backbones = dict.fromkeys(job.settings.backbone for job in jobs)
     weights = {hub_file(backbone): WEIGHTS_GB.get(backbone, CLIP_GB) for backbone in backbones}
     for given in (own for path, own in configured.items() if path.stem == "09-colorized-mnist"):
-        weights[colours.RESNET_FILE] = RESNET_GB
+        weights[RESNET_FILE] = RESNET_GB
         if given["profile"] != "demo":
             needed += catalogue.pending("colorized-mnist", given["data"], None, None)
     for file, gigabytes in weights.items():

@@ -25,9 +25,9 @@ from moecl_nb.backbone.clip import Backbone
 from moecl_nb.backbone.pixels import Transform
 from moecl_nb.method.expert import Expert, shared_work
 from moecl_nb.model import ExpertMixture
+from moecl_nb.runs.estimate import seconds
 from moecl_nb.runs.job import Job
 from moecl_nb.settings import Settings
-from moecl_nb.study.overheads import seconds
 
 PEER, PREDICT = "open_clip's encode_image, in float32", "predict, on uncached photos"
 PHOTO_BATCHES = 4

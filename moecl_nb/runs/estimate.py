@@ -59,18 +59,23 @@ def _passes(inputs: Inputs, uncached: int) -> float:
     return len(inputs) * float(np.mean([content_digest(image) not in inputs.cache for image in sample]))
 
 
+def seconds(work: Callable[[], torch.Tensor], repeats: int) -> list[float]:
+    """Wall times after one warm-up. Reading the result makes a GPU finish."""
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        work().flatten()[0].item()
+        times.append(time.perf_counter() - start)
+    return times[1:]
+
+
 def unit_costs(learner: Learner, images: list[Source]) -> Work:
     """Measured on one pass of these images, with a bottleneck in place of whatever the method trains."""
     backbone, inputs = learner.encoder, Inputs(learner.encoder, images, learner.settings.transform)
     count = min(inputs.pass_size, len(images))
 
     def each(work: Callable[[], Any]) -> float:
-        times = []
-        for _ in range(3):  # the first warms up
-            start = time.perf_counter()
-            work().flatten()[0].item()
-            times.append(time.perf_counter() - start)
-        return float(np.mean(times[1:])) / count
+        return float(np.mean(seconds(work, 2))) / count
 
     def trunk() -> Any:
         return backbone.image.trunk(inputs.transform(list(map(inputs.transform.decode, images[:count]))))
