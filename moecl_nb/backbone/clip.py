@@ -15,8 +15,9 @@ from moecl_nb.backbone.arithmetic import Arithmetic
 from moecl_nb.backbone.cache import TrunkCache
 from moecl_nb.backbone.devices import pick_device
 from moecl_nb.backbone.layouts import image_tower, text_tower
+from moecl_nb.backbone.pixels import STYLES, Style, Transform, own_style
 from moecl_nb.backbone.tower import Cut, Tower
-from moecl_nb.backbone.weights import IN21K, backbone_id, load_model
+from moecl_nb.backbone.weights import IN21K, Weights, find_weights
 from moecl_nb.errors import InputError
 from moecl_nb.files import digest
 from moecl_nb.settings import Settings
@@ -25,13 +26,17 @@ TRUNK_VERSION = 2  # part of every cache key: raise it when decoding, resizing o
 
 
 class Backbone:
-    """Cheap to make: every backbone with the same weights and device shares one copy of them."""
+    """Cheap to make: every backbone with the same weights and device shares one copy of them.
 
-    def __init__(self, settings: Settings, whole_blocks: bool = False) -> None:
-        self.id = backbone_id(settings.backbone)
-        self.device = pick_device(settings.device)
-        self.model = _shared_model(settings.backbone, self.id, self.device)
-        self.reads_text, self._text_depth = self.id != IN21K, settings.text_depth or settings.depth
+    A `stand_in` has the same shapes and random weights, so it can be timed with no download.
+    """
+
+    def __init__(self, settings: Settings, whole_blocks: bool = False, stand_in: bool = False) -> None:
+        self.weights = find_weights(settings.backbone)
+        _check_depths(self.weights, settings)
+        self.id, self.device = self.weights.id + " stand-in" * stand_in, pick_device(settings.device)
+        self.model = _shared_model(self.weights, self.device, stand_in)
+        self.reads_text, self._text_depth = self.weights.id != IN21K, settings.text_depth or settings.depth
         size = self.model.visual.image_size if self.reads_text else self.model.patch_embed.img_size
         self.resolution = int(np.ravel(size)[0])
         arithmetic = Arithmetic.fastest(settings.precision, self.device)
@@ -49,13 +54,21 @@ class Backbone:
         """L in Eq. 1."""
         return float(self.model.logit_scale.exp())
 
+    @cached_property
+    def style(self) -> Style:
+        return own_style(self.resolution, self.weights.preprocess)
+
+    def transform(self, name: str = "clip", rng: np.random.Generator | None = None) -> Transform:
+        """`clip` is the preprocessing that these weights were trained for."""
+        return Transform(self.resolution, self.device, self.style if name == "clip" else STYLES[name], rng)
+
     def cache(self, tower: Tower, inputs: str, row: np.dtype) -> TrunkCache:
         cut = f"{TRUNK_VERSION} {self.id} {inputs} {len(tower.blocks)} {tower.arithmetic.precision}"
         return TrunkCache(cut + " whole" * tower.whole_blocks, row)
 
     def tokenize(self, prompt: str) -> Tensor:
         """Token ids up to the end token. What follows it cannot reach it through causal attention."""
-        tokenizer = _tokenizer()
+        tokenizer = _tokenizer(**self.weights.cleaning)
         ids = [tokenizer.sot_token_id, *tokenizer.encode(prompt), tokenizer.eot_token_id]
         if len(ids) > self.model.context_length:
             raise InputError(
@@ -88,15 +101,24 @@ class Backbone:
         return self.scale * F.normalize(images, dim=-1) @ F.normalize(texts, dim=-1).T
 
 
+def _check_depths(weights: Weights, settings: Settings) -> None:
+    """A ResNet has one adapter at any depth, so there `depth` counts the text tower's blocks."""
+    image, text = (weights.config.get(tower, {}).get("layers", 12) for tower in ("vision_cfg", "text_cfg"))
+    for name, blocks in {"depth": text if isinstance(image, list) else image, "text_depth": text}.items():
+        if (depth := getattr(settings, name) or 1) > blocks:
+            raise InputError(f"{name}={depth} is too deep for {settings.backbone}: that tower has {blocks} blocks.")
+
+
 @cache
-def _tokenizer() -> Any:
+def _tokenizer(clean: str = "lower") -> Any:
     from open_clip import SimpleTokenizer
 
-    return SimpleTokenizer()
+    return SimpleTokenizer(clean=clean)
 
 
 @cache
-def _shared_model(backbone: str, _id: str, device: torch.device) -> Any:
+def _shared_model(weights: Weights, device: torch.device, stand_in: bool) -> Any:
     if device.type == "cuda":  # cuDNN's attention builds a plan for each new batch size, which costs more than it saves
         torch.backends.cuda.enable_cudnn_sdp(False)
-    return load_model(backbone).to(device)
+    model = weights.stand_in() if stand_in else weights.load()
+    return model.float().eval().requires_grad_(False).to(device)

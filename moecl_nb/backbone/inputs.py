@@ -16,7 +16,7 @@ from torch import Tensor
 from moecl_nb.backbone.clip import Backbone
 from moecl_nb.backbone.devices import room_for_images
 from moecl_nb.backbone.journal import next_page
-from moecl_nb.backbone.pixels import STYLES, Transform, to_device
+from moecl_nb.backbone.pixels import to_device
 from moecl_nb.backbone.tower import Cut
 from moecl_nb.data.images import Source, content_digest
 from moecl_nb.progress import progress
@@ -42,7 +42,7 @@ class Inputs:
         share: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.backbone, self.images, self.share = backbone, images, share
-        self.transform = Transform(backbone.resolution, backbone.device, STYLES[transform], rng)
+        self.transform = backbone.transform(transform, rng)
         self._crop_seed = None if rng is None else rng.integers(2**63)
         tower, on_gpu = backbone.image, backbone.device.type == "cuda"
         single_token = tower.cut_tokens == 1

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from moecl_nb.backbone.arithmetic import Arithmetic
-from moecl_nb.backbone.tower import Block, GeluBlock, Head, Pooled, Tower
-from moecl_nb.errors import InputError
+from moecl_nb.backbone.tower import GAIN, Block, Head, Pooled, Tower
 
 
 def image_tower(model: Any, depth: int, arithmetic: Arithmetic) -> Tower:
@@ -40,20 +39,19 @@ def _timm_tower(model: Any, depth: int, arithmetic: Arithmetic) -> Tower:
         attention = SimpleNamespace(
             in_proj_weight=own.qkv.weight, in_proj_bias=own.qkv.bias, num_heads=own.num_heads, out_proj=own.proj
         )
-        return SimpleNamespace(ln_1=block.norm1, attn=attention, ln_2=block.norm2, mlp=block.mlp)
+        mlp = SimpleNamespace(c_fc=block.mlp.fc1, gelu=block.mlp.act, c_proj=block.mlp.fc2)
+        return SimpleNamespace(ln_1=block.norm1, attn=attention, ln_2=block.norm2, mlp=mlp)
 
-    below, blocks = _split(list(map(renamed, model.blocks)), "blocks", depth, arithmetic, GeluBlock)
+    below, blocks = _split(list(map(renamed, model.blocks)), "blocks", depth, arithmetic)
     convolution, (_, tokens, width) = model.patch_embed.proj, model.pos_embed.shape
     embed = partial(_embed_patches, arithmetic, convolution, model.cls_token, model.pos_embed)
     return Tower(embed, below, blocks, Head(model.norm), width, tokens)
 
 
-def _split(
-    layers: Any, path: str, depth: int, arithmetic: Arithmetic, kind: type[Block] = Block
-) -> tuple[list[Block], list[Block]]:
-    if depth > len(layers):
-        raise InputError(f"This backbone has {len(layers)} blocks, so depth cannot be {depth}.")
-    blocks = [kind(layer, f"{path}.{i}", i == len(layers) - 1, arithmetic) for i, layer in enumerate(layers)]
+def _split(layers: Any, path: str, depth: int, arithmetic: Arithmetic) -> tuple[list[Block], list[Block]]:
+    """A tower of fewer blocks than `depth` has them all adapted."""
+    gain = GAIN if type(layers[0].mlp.gelu).__name__ == "QuickGELU" else 1
+    blocks = [Block(layer, f"{path}.{i}", i == len(layers) - 1, arithmetic, gain) for i, layer in enumerate(layers)]
     return blocks[:-depth], blocks[-depth:]
 
 

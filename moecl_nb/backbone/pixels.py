@@ -1,8 +1,8 @@
 """From an image to normalised pixels. The host decodes; the device crops, resizes and augments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ class Style(NamedTuple):
     least_area: float = 0.9  # of a random crop
     flips: bool = False
     jitters: bool = False
+    fit: Callable[[Image.Image], Image.Image] | None = None  # in place of the bicubic resize and the centre crop
 
 
 STYLES = {
@@ -31,6 +32,17 @@ STYLES = {
     "isl": Style(IMAGENET_COLOURS, 256 / 224, 0.08, flips=True, jitters=True),
     "dia": Style(((0, 0, 0), (1, 1, 1)), 256 / 224, 0.05, flips=True),
 }
+
+
+def own_style(size: int, preprocess: dict[str, Any]) -> Style:
+    """A model whose preprocess_cfg is not OpenAI's is left to open_clip's own resizing."""
+    if not preprocess:
+        return STYLES["clip"]
+    from open_clip.transform import PreprocessCfg, image_transform_v2
+    from torchvision.transforms import Compose
+
+    *resizing, _to_rgb, _to_tensor, normalise = image_transform_v2(PreprocessCfg(size, **preprocess), False).transforms
+    return Style((normalise.mean, normalise.std), fit=Compose(resizing))
 
 
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:
@@ -53,6 +65,8 @@ class Transform:
         image = open_image(source, at_least=2 * self.size)
         if self.rng is not None:
             image.thumbnail((512, 512), Image.Resampling.BICUBIC)
+        elif self.style.fit:
+            image = self.style.fit(image)
         elif max(image.size) > self.size or self.device.type == "cpu":
             left, top, width, height = self._centre_box(*image.size)
             box = (left, top, min(left + width, image.width), min(top + height, image.height))

@@ -37,6 +37,7 @@ class Block:
     name: str  # its path in open_clip's model
     last: bool
     arithmetic: Arithmetic = Arithmetic()
+    gain: float = 1  # GAIN if its activation is QuickGELU
 
     def linear(self, layer: Any, x: Tensor, bias_gain: float = 1) -> Tensor:
         return self.arithmetic.linear(x, self.arithmetic.weight(layer.weight), layer.bias * bias_gain)
@@ -69,12 +70,18 @@ class Block:
         mixed = self.arithmetic.attention(query, key, value, mask, causal)
         return self.linear(attention.out_proj, mixed.transpose(1, 2).flatten(2))
 
+    def activate(self, hidden: Tensor) -> Tensor:
+        """`gain` times the activation, of `gain` times its input. That makes QuickGELU one pass instead of three."""
+        return (
+            F.silu(hidden, inplace=not torch.is_grad_enabled()) if self.gain == GAIN else self.layers.mlp.gelu(hidden)
+        )
+
     def feed(self, h: Tensor) -> Tensor:
-        """h + MLP(LN(h)). Folding GAIN into the small vectors makes QuickGELU one pass instead of three."""
-        norm, up, down = self.layers.ln_2, self.layers.mlp.c_fc, self.layers.mlp.c_proj
-        normed = F.layer_norm(h, norm.normalized_shape, norm.weight * GAIN, norm.bias * GAIN, norm.eps)
-        hidden = F.silu(self.linear(up, normed, GAIN), inplace=not torch.is_grad_enabled())
-        return torch.add(h, self.linear(down, hidden, GAIN), alpha=1 / GAIN)
+        """h + MLP(LN(h)), with `gain` folded into the small vectors."""
+        norm, mlp, gain = self.layers.ln_2, self.layers.mlp, self.gain
+        normed = F.layer_norm(h, norm.normalized_shape, norm.weight * gain, norm.bias * gain, norm.eps)
+        hidden = self.activate(self.linear(mlp.c_fc, normed, gain))
+        return torch.add(h, self.linear(mlp.c_proj, hidden, gain), alpha=1 / gain)
 
 
 class Pooled(Block):
@@ -85,14 +92,6 @@ class Pooled(Block):
 
     def feed(self, h: Tensor) -> Tensor:
         return h
-
-
-class GeluBlock(Block):
-    """A block of a plain ViT, whose activation is not CLIP's."""
-
-    def feed(self, h: Tensor) -> Tensor:
-        mlp = self.layers.mlp
-        return h + self.linear(mlp.fc2, F.gelu(self.linear(mlp.fc1, self.layers.ln_2(h))))
 
 
 def _read_out(x: Tensor, end: Tensor | None) -> Tensor:
@@ -157,7 +156,7 @@ class Tower:
 
     @torch.no_grad()
     def summaries(self, cut: Cut) -> Tensor:
-        """(batch, summary_names, width) the trunk's, then the frozen top's. The last is what `features` gives."""
+        """(batch, summary_names, width) the trunk's, then the frozen top's. `top` is the last one, projected."""
         assert cut.summaries is not None
         x, summaries = cut.tokens, list(cut.summaries.float().unbind(1))
         for half in range(self._cut, 2 * len(self.below + self.blocks)):
@@ -182,13 +181,9 @@ class Tower:
 
     def top(self, cut: Cut, adapters: Sequence[Feed] | None = None) -> Tensor:
         """Embeddings (batch, embedding), not normalised. Without adapters, frozen CLIP's."""
-        return self.head.project(self.features(cut, adapters))
-
-    def features(self, cut: Cut, adapters: Sequence[Feed] | None = None) -> Tensor:
-        """The read-out token (batch, width), just before the projection."""
         x, shared = cut.tokens, cut.shared
         for level, block in enumerate(self.blocks):
             if level or self.whole_blocks:
                 x, shared = block.attend(x, cut.end), None
             x = block.feed(x) if adapters is None else adapters[level](x, shared)
-        return self.head.norm(x[:, 0])
+        return self.head.project(self.head.norm(x[:, 0]))

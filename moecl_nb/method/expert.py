@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moecl_nb.backbone.clip import Backbone
-from moecl_nb.backbone.tower import GAIN, Block, Cut, Pooled
+from moecl_nb.backbone.tower import Block, Cut, Pooled
 from moecl_nb.errors import InputError
 from moecl_nb.settings import Settings
 
@@ -66,12 +66,12 @@ class Lora(nn.Module):
         return torch.addmm(frozen.flatten(0, 1), low, up, beta=scale, alpha=scale).view_as(frozen)
 
     def forward(self, h: Tensor, shared: Tensor | None) -> Tensor:
-        """As in Block.feed, the hidden layer is GAIN times its true value, which makes QuickGELU a SiLU."""
-        block, mlp = self.block, self.block.layers.mlp
+        """As in Block.feed, the hidden layer is `gain` times its true value."""
+        block, mlp, gain = self.block, self.block.layers.mlp, self.block.gain
         normed = block.layers.ln_2(h).to(block.arithmetic.dtype)
-        hidden = self._adapted("c_fc", normed, block.linear(mlp.c_fc, normed) if shared is None else shared, GAIN)
-        hidden = F.silu(hidden, inplace=not torch.is_grad_enabled())
-        return h + self._adapted("c_proj", hidden, block.linear(mlp.c_proj, hidden, GAIN), 1 / GAIN)
+        hidden = self._adapted("c_fc", normed, block.linear(mlp.c_fc, normed) if shared is None else shared, gain)
+        hidden = block.activate(hidden)
+        return h + self._adapted("c_proj", hidden, block.linear(mlp.c_proj, hidden, gain), 1 / gain)
 
     def tensors(self) -> dict[str, nn.Parameter]:
         """Named as peft names them in open_clip's model."""
