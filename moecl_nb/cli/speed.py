@@ -22,7 +22,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from moecl_nb.backbone.arithmetic import Arithmetic
 from moecl_nb.backbone.clip import Backbone
-from moecl_nb.backbone.pixels import Transform
 from moecl_nb.method.expert import Expert, shared_work
 from moecl_nb.model import ExpertMixture
 from moecl_nb.runs.estimate import seconds
@@ -49,7 +48,7 @@ def stages(settings: Settings) -> pd.DataFrame:
     rate = product_rate(device)
 
     rng = np.random.default_rng(settings.seed)
-    transform, images = Transform(backbone.resolution, device), rng.integers(256, size=(count, 32, 32, 3), dtype="u1")
+    transform, images = backbone.transform(), rng.integers(256, size=(count, 32, 32, 3), dtype="u1")
     pixels, expert = transform([transform.decode(image) for image in images]), Expert(backbone, settings)
     cut, prompts = tower.trunk(pixels), backbone.prompts([f"a photo of the number {n}." for n in range(10)])
     cut = cut._replace(shared=shared_work(backbone, settings)(cut.tokens))

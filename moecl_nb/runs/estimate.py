@@ -1,65 +1,94 @@
-"""How long a long run will take on this machine: the passes that it has left, times a few measured batches."""
+"""How long a run will take on this machine: its work, counted from its sizes, times a few measured batches."""
 
+import copy
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
+from moecl_nb.backbone.clip import Backbone
 from moecl_nb.backbone.inputs import Inputs
+from moecl_nb.backbone.tower import Cut, Head, Tower
 from moecl_nb.data.images import Source, content_digest
 from moecl_nb.data.tasks import Stream
 from moecl_nb.learning.learner import Learner
-from moecl_nb.method.expert import Bottleneck
+from moecl_nb.learning.training import adamw
+from moecl_nb.method.expert import ADAPTERS
 from moecl_nb.settings import RECIPES
 
-LONG = 5e6  # tokens times blocks: two minutes at the least on two cores. Shorter runs are not measured
-# A training step in units of an expert's, for methods that also take weight gradients or ask a teacher.
-HEAVIER = {"fine-tune": 1.4, "lwf": 3.7, "lwf-vr": 3.7, "icarl": 3.7, "zscl": 3.7, "dia": 1.5}
+# A run is not measured below both: tokens times blocks, and operations. Each is about two minutes on two cores.
+LONG, LONG_ALGEBRA = 5e6, 2e13
+TEACHERS = ("lwf", "lwf-vr", "icarl", "zscl")  # each step takes a second batch through student and teacher
+HEADS = {"rapf": 1.5, "proof": 8, "clap4clip": 20}  # a step on embeddings, in units of one through the text tower
+SUMMARIES = 7  # that moe-plus's statistics read
+READING = 2e-4  # seconds to hash an image and read its cut from the cache
 
 
 class Work(NamedTuple):
-    """Images, or seconds for each image."""
+    """Counts, or seconds for each."""
 
-    trunk: float
-    top: float
-    training: float
-
-
-def work_left(learner: Learner, stream: Stream) -> Work:
-    """For the tasks of the stream that the learner has not learned."""
-    settings, sizes, done = learner.settings, np.bincount(stream.test_tasks), len(learner.tasks_)
-    fresh, tests, tops, trained = 0, 0, 0.0, 0
-    for t, task in list(enumerate(stream.tasks))[done:]:
-        images = len(task.images)
-        scored = sizes[: t + 1].sum() if stream.kind == "cil" and not learner.votes_once else sizes.sum()
-        steps = settings.iterations and settings.iterations * min(settings.batch_size, images)
-        if "depth" in learner.reads:
-            experts = min(t + 1, settings.consulted or t + 1) if settings.statistics else 1
-            flagging = t if learner.votes_once else bool(settings.statistics)
-            tunes = RECIPES["methods"][settings.method].get("family") == "distiller"
-            tops += images * (flagging + (not tunes)) + scored * experts
-            fresh, tests = fresh + images * (1 + bool(flagging)), tests + scored * experts
-            trained += steps or settings.epochs * images
-        else:
-            fresh += images
-    train = [image for task in stream.tasks[done:] for image in task.images]
-    trunk = fresh + trained if settings.augment else _passes(learner.inputs(train), fresh + trained)
-    trunk += _passes(learner.inputs(stream.test.images), tests)
-    return Work(trunk, tops, trained * HEAVIER.get(settings.method, 1))
+    trunk: float  # images through the trunk
+    frozen: float  # through the frozen top
+    top: float  # through the adapted top
+    training: float  # through that and back
+    steps: float  # of the optimiser, with their prompts
+    algebra: float  # float32 operations in large products on the CPU
 
 
-def _passes(inputs: Inputs, uncached: int) -> float:
-    """Through the trunk. What the cache lacks is judged from a sample."""
-    if inputs.cache is None or not len(inputs):
-        return uncached
-    sample = inputs.images[:: math.ceil(len(inputs) / 200)]
-    return len(inputs) * float(np.mean([content_digest(image) not in inputs.cache for image in sample]))
+def trained_part(learner: Learner) -> tuple[str | None, int]:
+    """The kind and rank of adapter that stands for what it trains within the towers. None is the blocks themselves."""
+    settings = learner.settings
+    if RECIPES["methods"][settings.method].get("family") == "distiller":
+        return None, 0
+    if "depth" not in learner.reads:
+        return "bottleneck", 64
+    adapter = settings.adapter if "adapter" in learner.reads else "bottleneck"
+    return adapter, settings.rank * (settings.experts if "experts" in learner.reads else 1)
 
 
-def seconds(work: Callable[[], torch.Tensor], repeats: int) -> list[float]:
+def work(
+    learner: Learner, backbone: Backbone, train: Sequence[int], test: Sequence[int], cil: bool, lacking: Sequence[float]
+) -> Work:
+    """For the tasks that are left. Each has so many `train` and `test` images, and the cache lacks a share of both."""
+    settings, reads, done = learner.settings, learner.reads, len(learner.tasks_)
+    tasks, images = np.arange(done, len(train)), np.array(train[done:])
+    scored = np.cumsum(test)[tasks] if cil and not learner.votes_once else np.full(len(tasks), sum(test))
+    batch = np.minimum(settings.batch_size, images)
+    steps = np.full(len(tasks), settings.iterations) if settings.iterations else settings.epochs * -(-images // batch)
+    trained = steps @ batch if settings.iterations else settings.epochs * images.sum()
+    once, algebra = images.sum() + sum(test), 0.0
+    if "depth" in reads:
+        statistics, taught = "blocks" in reads, settings.method in TEACHERS
+        experts = np.minimum(tasks + 1, settings.consulted or tasks + 1) if statistics else np.ones_like(tasks)
+        flagging = tasks * ("percentile" in reads)
+        looks = (trained_part(learner)[0] is not None) + flagging
+        tops = images @ looks + scored @ experts + trained * (taught or settings.method == "dia")
+        passes = [images @ (np.minimum(looks, 2) + statistics) + trained * (1 + taught), scored @ experts]
+        frozen = once * (statistics or backbone.image.cut_tokens == 1)
+        counts = frozen, tops, trained * (1 + taught), steps.sum()
+        if statistics:  # a scatter matrix, and its Cholesky factor after each task
+            features = backbone.image.width * (SUMMARIES if settings.blocks == "upper" else 1)
+            algebra = 2.0 * features**2 * images.sum() + len(tasks) * features**3
+    else:
+        passes, counts = (
+            [images.sum(), sum(test)],
+            (once + sum(test), 0, 0, steps.sum() * HEADS.get(settings.method, 0)),
+        )
+        if settings.method == "rail":  # two products with the inverse, in float64
+            algebra = 8.0 * settings.rank**2 * images.sum()
+    if Inputs(backbone, []).cache is not None:
+        augmented = settings.augment and "augment" in reads
+        passes = [passes[0] if augmented else lacking[0] * images.sum(), lacking[1] * sum(test)]
+    return Work(sum(passes), *counts, algebra)
+
+
+def seconds(work: Callable[[], Tensor], repeats: int) -> list[float]:
     """Wall times after one warm-up. Reading the result makes a GPU finish."""
     times = []
     for _ in range(repeats + 1):
@@ -69,39 +98,95 @@ def seconds(work: Callable[[], torch.Tensor], repeats: int) -> list[float]:
     return times[1:]
 
 
-def unit_costs(learner: Learner, images: list[Source]) -> Work:
-    """Measured on one pass of these images, with a bottleneck in place of whatever the method trains."""
-    backbone, inputs = learner.encoder, Inputs(learner.encoder, images, learner.settings.transform)
-    count = min(inputs.pass_size, len(images))
+def unit_costs(learner: Learner, backbone: Backbone, images: Sequence[Source]) -> Work:
+    """Measured on one pass of these images."""
+    inputs, trained = Inputs(backbone, images, learner.settings.transform), trained_part(learner)
+    images, device = images[: inputs.pass_size], backbone.device
 
-    def each(work: Callable[[], Any]) -> float:
-        return float(np.mean(seconds(work, 2))) / count
+    def pixels() -> Tensor:
+        return inputs.transform(list(map(inputs.transform.decode, images)))
 
-    def trunk() -> Any:
-        return backbone.image.trunk(inputs.transform(list(map(inputs.transform.decode, images[:count]))))
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        rows = learner.settings.batch_size if backbone.image.cut_tokens == 1 else len(images)
+        trunk, frozen, top, training = _tower_costs(backbone.image, Cut(pixels()), rows, *trained)
+        step = 0.0
+        if backbone.reads_text:
+            ids = backbone.tokenize("a photo of a small thing.").to(device).expand(10, -1)
+            prompts = Cut(ids, torch.full([len(ids)], ids.shape[1] - 1, device=device))
+            step = len(ids) * _tower_costs(backbone.text, prompts, len(ids), *trained)[-1]
+        return Work(trunk + _typical(pixels) / len(images), frozen + READING, top, training, step, _operation())
 
-    tower, cut = backbone.image, trunk()
-    adapters: Any = torch.nn.ModuleList(Bottleneck(block, tower.width, 64) for block in tower.blocks).to(
-        backbone.device
-    )
 
-    def train() -> Any:
-        return torch.autograd.grad(tower.top(cut, adapters).sum(), list(adapters.parameters()))[0]
+def _tower_costs(tower: Tower, inputs: Cut, rows: int, adapter: str | None, rank: int) -> np.ndarray:
+    """The first four of `Work`. Only the two ends of the tower are timed, and one block for all that lie between."""
+    ends, count = replace(tower, below=[], blocks=tower.blocks[-2:]), len(inputs.tokens)
+    cut = ends.trunk(inputs.tokens, inputs.end).take(torch.arange(rows) % count)
+    if adapter and tower.cut_tokens == 1 and inputs.end is None:
+        cut = cut._replace(shared=ADAPTERS[adapter].shared(ends.blocks[0], cut.tokens))
+    trunk = _typical(lambda: ends.trunk(inputs.tokens, inputs.end).tokens) / count
+    costs = np.array([trunk, *_top_costs(ends, cut, adapter, rank)])
+    if len(blocks := tower.below + tower.blocks) > len(ends.blocks):
+        middle = replace(ends, blocks=blocks[:1], head=Head(), whole_blocks=True)
+        block = _top_costs(middle, Cut(tower.embed(inputs.tokens).requires_grad_(), inputs.end), adapter, rank)
+        costs += [block[0] * len(tower.below), *block * (len(tower.blocks) - len(ends.blocks))]
+    return costs
+
+
+def _top_costs(tower: Tower, cut: Cut, adapter: str | None, rank: int) -> np.ndarray:
+    """Seconds for each row: frozen, adapted, and in training."""
+    student, adapters = tower, None
+    if adapter:
+        trained: Any = nn.ModuleList(ADAPTERS[adapter](block, tower.width, rank) for block in tower.blocks)
+        adapters = trained.to(cut.tokens.device)
+    else:
+        student = replace(tower, blocks=[replace(b, layers=copy.deepcopy(b.layers)) for b in tower.blocks])
+        trained = nn.ModuleList([*(block.layers for block in student.blocks), nn.Linear(1, 1)]).requires_grad_()
+    optimiser = adamw(trained.to(cut.tokens.device).parameters(), 0)
+
+    @torch.enable_grad()
+    def train() -> Tensor:
+        if (loss := student.top(cut, adapters).square().mean()).requires_grad:
+            loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        return loss
 
     with torch.no_grad():
-        top = each(lambda: tower.top(cut, adapters))
-    return Work(each(lambda: trunk().tokens), top, each(train))
+        frozen, trained = _typical(lambda: tower.top(cut)), _typical(train)
+        adapted = frozen if cut.shared is None else _typical(lambda: student.top(cut, adapters))
+    return np.array([frozen, adapted, trained]) / len(cut.tokens)
+
+
+@cache
+def _operation() -> float:
+    square = torch.ones(1024, 1024)
+    return _typical(lambda: square @ square) / (2 * len(square) ** 3)
+
+
+def _typical(work: Callable[[], Tensor]) -> float:
+    return float(np.mean(seconds(work, 2)))
 
 
 def announcement(learner: Learner, stream: Stream) -> str:
     """One line, or none for a short run."""
-    tower, work = learner.encoder.image, work_left(learner, stream)
-    above = tower.cut_tokens * len(tower.blocks) * (work.top + 2 * work.training)
-    if tower.tokens * len(tower.below) * work.trunk + above < LONG:
+    backbone, tower = learner.encoder, learner.encoder.image
+    train = [image for task in stream.tasks[len(learner.tasks_) :] for image in task.images]
+    sizes = [len(task.images) for task in stream.tasks], np.bincount(stream.test_tasks).tolist()
+    lacking = [_lacking(learner.inputs(images)) for images in (train, stream.test.images)]
+    left = work(learner, backbone, *sizes, stream.kind == "cil", lacking)
+    above = tower.cut_tokens * len(tower.blocks) * (left.top + 2 * left.training)
+    if tower.tokens * len(tower.below) * left.trunk + above < LONG and left.algebra < LONG_ALGEBRA:
         return ""
-    with torch.random.fork_rng([]):
-        seconds = np.dot(work, unit_costs(learner, stream.test.images))
-    return f"{learner.settings.method} on {stream.name} will take about {duration(seconds)}. It resumes if stopped."
+    taken = np.dot(left, unit_costs(learner, backbone, stream.test.images))
+    return f"{learner.settings.method} on {stream.name} will take about {duration(taken)}. It resumes if stopped."
+
+
+def _lacking(inputs: Inputs) -> float:
+    """The share of these images that the cache lacks, judged from a sample."""
+    if inputs.cache is None or not len(inputs):
+        return 1
+    sample = inputs.images[:: math.ceil(len(inputs) / 200)]
+    return float(np.mean([content_digest(image) not in inputs.cache for image in sample]))
 
 
 def duration(seconds: float) -> str:
