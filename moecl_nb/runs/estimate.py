@@ -25,9 +25,9 @@ from moecl_nb.settings import RECIPES
 # A run is not measured below both: tokens times blocks, and operations. Each is about two minutes on two cores.
 LONG, LONG_ALGEBRA = 5e6, 2e13
 TEACHERS = ("lwf", "lwf-vr", "icarl", "zscl")  # each step takes a second batch through student and teacher
-HEADS = {"rapf": 1.5, "proof": 8, "clap4clip": 20}  # a step on embeddings, in units of one through the text tower
+HEADS = {"rapf": 3, "proof": 15, "clap4clip": 15}  # a step on embeddings, in units of one through the text tower
 SUMMARIES = 7  # that moe-plus's statistics read
-READING = 2e-4  # seconds to hash an image and read its cut from the cache
+READING = 1e-4  # seconds to hash an image and read its cut from the cache
 
 
 class Work(NamedTuple):
