@@ -15,7 +15,7 @@ from moecl_nb.backbone.arithmetic import Arithmetic
 from moecl_nb.backbone.cache import TrunkCache
 from moecl_nb.backbone.devices import pick_device
 from moecl_nb.backbone.layouts import image_tower, text_tower
-from moecl_nb.backbone.pixels import STYLES, Style, Transform, own_style
+from moecl_nb.backbone.pixels import STYLES, Transform, own_style
 from moecl_nb.backbone.tower import Cut, Tower
 from moecl_nb.backbone.weights import IN21K, Weights, find_weights
 from moecl_nb.errors import InputError
@@ -54,13 +54,10 @@ class Backbone:
         """L in Eq. 1."""
         return float(self.model.logit_scale.exp())
 
-    @cached_property
-    def style(self) -> Style:
-        return own_style(self.resolution, self.weights.preprocess)
-
     def transform(self, name: str = "clip", rng: np.random.Generator | None = None) -> Transform:
         """`clip` is the preprocessing that these weights were trained for."""
-        return Transform(self.resolution, self.device, self.style if name == "clip" else STYLES[name], rng)
+        own = name == "clip" and self.weights.preprocess
+        return Transform(self.resolution, self.device, own_style(self.resolution, own) if own else STYLES[name], rng)
 
     def cache(self, tower: Tower, inputs: str, row: np.dtype) -> TrunkCache:
         cut = f"{TRUNK_VERSION} {self.id} {inputs} {len(tower.blocks)} {tower.arithmetic.precision}"

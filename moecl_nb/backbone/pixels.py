@@ -36,8 +36,6 @@ STYLES = {
 
 def own_style(size: int, preprocess: dict[str, Any]) -> Style:
     """A model whose preprocess_cfg is not OpenAI's is left to open_clip's own resizing."""
-    if not preprocess:
-        return STYLES["clip"]
     from open_clip.transform import PreprocessCfg, image_transform_v2
     from torchvision.transforms import Compose
 

@@ -58,34 +58,30 @@ def work(
     """For the tasks that are left. Each has so many `train` and `test` images, and the cache lacks a share of both."""
     settings, reads, done = learner.settings, learner.reads, len(learner.tasks_)
     tasks, images = np.arange(done, len(train)), np.array(train[done:])
-    scored = np.cumsum(test)[tasks] if cil and not learner.votes_once else np.full(len(tasks), sum(test))
-    batch = np.minimum(settings.batch_size, images)
-    steps = np.full(len(tasks), settings.iterations) if settings.iterations else settings.epochs * -(-images // batch)
+    batch = images.clip(1, settings.batch_size)
+    steps = np.full(len(tasks), settings.iterations or settings.epochs * np.ceil(images / batch))
+    fresh = lacking[0] * images.sum(), lacking[1] * sum(test)
+    augmented = settings.augment and "augment" in reads
+    if "depth" not in reads:
+        trunk, frozen = (images.sum() if augmented else fresh[0]) + fresh[1], images.sum() + 2 * sum(test)
+        algebra = 8.0 * settings.rank**2 * images.sum() * (settings.method == "rail")  # two float64 products
+        return Work(trunk, frozen, 0, 0, steps.sum() * HEADS.get(settings.method, 0), algebra)
+
+    taught, plus, dia = settings.method in TEACHERS, "blocks" in reads, settings.method == "dia"
     trained = steps @ batch if settings.iterations else settings.epochs * images.sum()
-    once, algebra = images.sum() + sum(test), 0.0
-    if "depth" in reads:
-        statistics, taught = "blocks" in reads, settings.method in TEACHERS
-        experts = np.minimum(tasks + 1, settings.consulted or tasks + 1) if statistics else np.ones_like(tasks)
-        flagging = tasks * ("percentile" in reads)
-        looks = (trained_part(learner)[0] is not None) + flagging
-        tops = images @ looks + scored @ experts + trained * (taught or settings.method == "dia")
-        passes = [images @ (np.minimum(looks, 2) + statistics) + trained * (1 + taught), scored @ experts]
-        frozen = once * (statistics or backbone.image.cut_tokens == 1)
-        counts = frozen, tops, trained * (1 + taught), steps.sum()
-        if statistics:  # a scatter matrix, and its Cholesky factor after each task
-            features = backbone.image.width * (SUMMARIES if settings.blocks == "upper" else 1)
-            algebra = 2.0 * features**2 * images.sum() + len(tasks) * features**3
-    else:
-        passes, counts = (
-            [images.sum(), sum(test)],
-            (once + sum(test), 0, 0, steps.sum() * HEADS.get(settings.method, 0)),
-        )
-        if settings.method == "rail":  # two products with the inverse, in float64
-            algebra = 8.0 * settings.rank**2 * images.sum()
-    if Inputs(backbone, []).cache is not None:
-        augmented = settings.augment and "augment" in reads
-        passes = [passes[0] if augmented else lacking[0] * images.sum(), lacking[1] * sum(test)]
-    return Work(sum(passes), *counts, algebra)
+    scored = np.cumsum(test)[tasks] if cil and not learner.votes_once else np.full(len(tasks), sum(test))
+    votes = scored @ np.minimum(tasks + 1, (settings.consulted or len(train)) if plus else 1)
+    # Earlier experts flag a task's images, and the new one looks back at them. DIA looks three times.
+    looks = tasks * ("percentile" in reads) + ("adapter" in reads) + 3 * dia
+    top = images @ looks + votes + trained * (taught or dia)
+    trained *= 1 + taught
+    cached = Inputs(backbone, []).cache is not None
+    trunk = fresh[0] if cached and not augmented else images @ (np.minimum(looks, 2) + plus) + trained
+    trunk += fresh[1] if cached else votes
+    frozen = (images.sum() + sum(test)) * (plus or backbone.image.cut_tokens == 1)
+    features = plus * backbone.image.width * (SUMMARIES if settings.blocks == "upper" else 1)
+    algebra = 2.0 * features**2 * images.sum() + len(tasks) * features**3  # a scatter, and its factor after each task
+    return Work(trunk, frozen, top, trained, steps.sum(), algebra)
 
 
 def seconds(work: Callable[[], Tensor], repeats: int) -> list[float]:
@@ -140,7 +136,7 @@ def _top_costs(tower: Tower, cut: Cut, adapter: str | None, rank: int) -> np.nda
         adapters = trained.to(cut.tokens.device)
     else:
         student = replace(tower, blocks=[replace(b, layers=copy.deepcopy(b.layers)) for b in tower.blocks])
-        trained = nn.ModuleList([*(block.layers for block in student.blocks), nn.Linear(1, 1)]).requires_grad_()
+        trained = nn.ModuleList(b.layers or nn.Linear(1, 1) for b in student.blocks).requires_grad_()  # RN50 has none
     optimiser = adamw(trained.to(cut.tokens.device).parameters(), 0)
 
     @torch.enable_grad()
@@ -152,9 +148,9 @@ def _top_costs(tower: Tower, cut: Cut, adapter: str | None, rank: int) -> np.nda
         return loss
 
     with torch.no_grad():
-        frozen, trained = _typical(lambda: tower.top(cut)), _typical(train)
+        frozen = _typical(lambda: tower.top(cut))
         adapted = frozen if cut.shared is None else _typical(lambda: student.top(cut, adapters))
-    return np.array([frozen, adapted, trained]) / len(cut.tokens)
+    return np.array([frozen, adapted, _typical(train)]) / len(cut.tokens)
 
 
 @cache
@@ -171,9 +167,10 @@ def announcement(learner: Learner, stream: Stream) -> str:
     """One line, or none for a short run."""
     backbone, tower = learner.encoder, learner.encoder.image
     train = [image for task in stream.tasks[len(learner.tasks_) :] for image in task.images]
-    sizes = [len(task.images) for task in stream.tasks], np.bincount(stream.test_tasks).tolist()
+    sizes = [len(task.images) for task in stream.tasks]
+    tests = np.bincount(stream.test_tasks, minlength=len(stream.tasks)).tolist()
     lacking = [_lacking(learner.inputs(images)) for images in (train, stream.test.images)]
-    left = work(learner, backbone, *sizes, stream.kind == "cil", lacking)
+    left = work(learner, backbone, sizes, tests, stream.kind == "cil", lacking)
     above = tower.cut_tokens * len(tower.blocks) * (left.top + 2 * left.training)
     if tower.tokens * len(tower.below) * left.trunk + above < LONG and left.algebra < LONG_ALGEBRA:
         return ""
