@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,10 @@ def times(jobs: Sequence[Job], device: str) -> tuple[dict[Job, float], float]:
         cut = backbone.id, depth, backbone.image.whole_blocks, settings.precision
         if (shape := (*cut, settings.text_depth, trained_part(learner)[0])) not in measured:
             measured[shape] = unit_costs(learner, backbone, images)
-        sizes = ([max(1, total // tasks)] * min(tasks, settings.stop_after or tasks) for total in (train, test))
-        counted = learner, backbone, *sizes, job.benchmark not in BENCHMARKS or BENCHMARKS[job.benchmark].kind == "cil"
-        runs[job], cold = (float(np.dot(work(*counted, [share] * 2), measured[shape])) for share in (0, 1))
+        trains, tests = ([max(1, total // tasks)] * tasks for total in (train, test))
+        cil = job.benchmark not in BENCHMARKS or BENCHMARKS[job.benchmark].kind == "cil"
+        count = partial(work, learner, backbone, trains[: settings.stop_after], tests[: settings.stop_after], cil)
+        runs[job], cold = (float(np.dot(count([lacking] * 2), measured[shape])) for lacking in (0, 1))
         cache = tuple(job.datasets) or job.benchmark, settings.transform, cut
         filling[cache] = max(filling.get(cache, 0), cold - runs[job])
     return runs, sum(filling.values())
