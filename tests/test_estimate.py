@@ -38,11 +38,11 @@ def test_counted_passes_are_those_that_a_run_makes(monkeypatch, quick, colours, 
 def test_a_wide_rail_is_announced_and_measuring_draws_no_random_numbers(monkeypatch, quick, colours):
     def announced(rank):
         asked = job(colours, "rail", **quick | {"rank": rank})
-        return estimate.announcement(loop.start(asked.kind, asked.stream(), asked.settings), asked.stream())
+        return estimate.expected_time(loop.start(asked.kind, asked.stream(), asked.settings), asked.stream())
 
     monkeypatch.setattr(estimate, "LONG_ALGEBRA", estimate.LONG_ALGEBRA / 1000)  # 48 images stand for 48,000
     before = torch.get_rng_state()
-    assert "rail on colours will take about" in announced(15_000) and not announced(2048)
+    assert announced(15_000)[0].isdigit() and not announced(2048)
     assert torch.equal(torch.get_rng_state(), before)
 
 

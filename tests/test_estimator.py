@@ -1,16 +1,19 @@
 """ExpertMixture as a scikit-learn classifier."""
 
 import copy
+import json
 import pickle
+import shutil
 import unicodedata
 from functools import partial
+from pathlib import Path
 
 import joblib
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import COLOURS, TASKS, swatches
+from conftest import COLOURS, TASKS, TINY, swatches
 from sklearn import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.exceptions import NotFittedError
@@ -22,6 +25,8 @@ from sklearn.utils import estimator_checks
 
 from moecl_nb import ExpertMixture
 from moecl_nb.errors import InputError
+from moecl_nb.files import digest
+from moecl_nb.learning import store
 from moecl_nb.runs.methods import learner_class
 from moecl_nb.settings import Settings
 
@@ -219,3 +224,20 @@ def test_frozen_clip_gets_the_credit_when_it_answers_alone(quick):
     model.add_candidates(NAMES).partial_fit(swatches(["red"], 30)[0], [frozen[-1]] * 30)
     table = model.decide([*swatches(["red"], 1)[0], TEST[0][-1]])
     assert table.label.tolist() == [frozen[-1]] * 2 and table.expert.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"preprocess_cfg": {"mean": [0.1] * 3}}, {"model_cfg": TINY | {"text_cfg": TINY["text_cfg"] | {"pad_id": 5}}}],
+)
+def test_a_model_that_0_2_0_stored_on_an_unusual_folder_keeps_its_answers(tiny_clip, tmp_path, change):
+    """It knew a folder by the digest of its two files, and read it as OpenAI's."""
+    clip, old = shutil.copytree(tiny_clip, tmp_path / "clip"), Path(__file__).with_name("format-1") / "moe"
+    (clip / "open_clip_config.json").write_text(json.dumps({"model_cfg": TINY} | change))
+    files = [clip / "open_clip_model.safetensors", clip / "open_clip_config.json"]
+    manifest, parts = store.read(old)
+    manifest["weights"] = digest("".join(digest(file.read_bytes()) for file in files))
+    store.write(tmp_path / "model", manifest | {"settings": manifest["settings"] | {"backbone": str(clip)}}, parts)
+    ExpertMixture.load(tmp_path / "model").save(tmp_path / "again")
+    expected = ExpertMixture.load(old, backbone=tiny_clip).predict_proba(TEST[0])
+    np.testing.assert_allclose(ExpertMixture.load(tmp_path / "again").predict_proba(TEST[0]), expected)

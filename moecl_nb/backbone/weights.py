@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
@@ -23,6 +24,7 @@ IN21K = "vit_base_patch16_224/augreg_in21k"  # timm's, with no text tower
 SHORT_NAMES = {name: f"{name}-quickgelu/openai" for name in ("ViT-B-32", "ViT-B-16", "RN50")}
 SHORT_NAMES["ViT-B-16-in21k"] = IN21K
 WEIGHTS, PICKLED, CONFIG = "open_clip_model.safetensors", "open_clip_pytorch_model.bin", "open_clip_config.json"
+AS_OPENAI = "#as-openai"  # after a folder: OpenAI's preprocessing and tokeniser, whatever its configuration says
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,17 @@ def find_weights(backbone: str) -> Weights:
     """Nothing is downloaded."""
     if (name := _short(backbone) or backbone) == IN21K:
         return Weights(IN21K, (f"timm/{IN21K.replace('/', '.')}", "model.safetensors"))
-    return _in_folder(Path(name)) if Path(name, CONFIG).is_file() else _named(name)
+    folder = Path(name.removesuffix(AS_OPENAI))
+    return _in_folder(folder, name.endswith(AS_OPENAI)) if (folder / CONFIG).is_file() else _named(name)
+
+
+def as_stored(backbone: str, stored_id: str) -> str:
+    """The name that opens a stored model on this backbone. 0.2.0 read every folder as OpenAI's, and refused fewer."""
+    with suppress(InputError):
+        if backbone_id(backbone) == stored_id:
+            return backbone
+    is_old = Path(backbone, CONFIG).is_file() and backbone_id(backbone + AS_OPENAI) == stored_id
+    return backbone + AS_OPENAI * is_old
 
 
 @cache
@@ -109,17 +121,19 @@ def _named(backbone: str) -> Weights:
     return Weights(f"{name}/{tag or 'openai'}", source, open_clip.get_model_config(name), _unusual(entry))
 
 
-def _in_folder(folder: Path) -> Weights:
+def _in_folder(folder: Path, as_openai: bool) -> Weights:
     try:
         described = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
         config, preprocess = described["model_cfg"], _unusual(described.get("preprocess_cfg") or {})
-        _refuse_unless_plain(str(folder), config, preprocess)
+        if as_openai:
+            config["text_cfg"]["tokenizer_kwargs"], preprocess = None, {}
+        else:
+            _refuse_unless_plain(str(folder), config, preprocess)
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder / CONFIG} must be JSON with open_clip's model_cfg: {error!r}.") from None
     if not (files := [folder / name for name in (WEIGHTS, PICKLED) if (folder / name).is_file()]):
         raise InputError(f"{folder} has no weights. It needs {WEIGHTS} or {PICKLED}.")
     contents = "".join(_file_digest(file.resolve(), file.stat().st_mtime_ns) for file in (files[0], folder / CONFIG))
-    # Versions that ignored a folder's own preprocessing knew it by the plain digest. Their work must not be reused.
     own = bool(preprocess or config["text_cfg"].get("tokenizer_kwargs"))
     return Weights(digest(contents + " preprocessed" * own), files[0], config, preprocess)
 

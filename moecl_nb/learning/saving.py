@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
-from moecl_nb.backbone.weights import backbone_id
+from moecl_nb.backbone.weights import as_stored, backbone_id, hub_file
 from moecl_nb.data.tasks import Label
 from moecl_nb.errors import InputError
 from moecl_nb.learning import store
@@ -50,7 +50,8 @@ class Saved(Parameters):
         """`settings` may move the model or change how it goes on, but not what is FIXED."""
         manifest, parts = cls._migrated(*store.read(Path(folder)))
         stored = manifest["settings"] | {"order_seed": None}  # 0.2.0 wrote 1993 for none
-        model, before = cls(**stored | settings), cls(**stored).settings
+        backbone = as_stored(str(settings.get("backbone", stored["backbone"])), manifest["weights"])
+        model, before = cls(**stored | settings | {"backbone": backbone}), cls(**stored).settings
         for name in FIXED & settings.keys():
             if getattr(model.settings, name) != getattr(before, name):
                 raise InputError(f"{folder} was made with {name}={getattr(before, name)}, which cannot change.")
@@ -76,7 +77,7 @@ class Saved(Parameters):
 
     def _description(self) -> dict[str, Any]:
         settings = self.settings.model_dump(exclude={"device", "order_seed"})
-        if Path(self.settings.backbone).is_dir():
+        if hub_file(self.settings.backbone) is None:
             settings["backbone"] = str(Path(self.settings.backbone).resolve())
         return {
             "settings": settings,

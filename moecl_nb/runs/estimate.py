@@ -163,8 +163,8 @@ def _typical(work: Callable[[], Tensor]) -> float:
     return float(np.mean(seconds(work, 2)))
 
 
-def announcement(learner: Learner, stream: Stream) -> str:
-    """One line, or none for a short run."""
+def expected_time(learner: Learner, stream: Stream) -> str:
+    """In words, or none for a short run."""
     backbone, tower = learner.encoder, learner.encoder.image
     train = [image for task in stream.tasks[len(learner.tasks_) :] for image in task.images]
     sizes = [len(task.images) for task in stream.tasks]
@@ -174,8 +174,7 @@ def announcement(learner: Learner, stream: Stream) -> str:
     above = tower.cut_tokens * len(tower.blocks) * (left.top + 2 * left.training)
     if tower.tokens * len(tower.below) * left.trunk + above < LONG and left.algebra < LONG_ALGEBRA:
         return ""
-    taken = np.dot(left, unit_costs(learner, backbone, stream.test.images))
-    return f"{learner.settings.method} on {stream.name} will take about {duration(taken)}. It resumes if stopped."
+    return duration(np.dot(left, unit_costs(learner, backbone, stream.test.images)))
 
 
 def _lacking(inputs: Inputs) -> float:

@@ -26,7 +26,7 @@ from moecl_nb.learning.saving import FIXED
 from moecl_nb.method.mixture import votes
 from moecl_nb.ownership import clear_cached
 from moecl_nb.progress import progress
-from moecl_nb.runs.estimate import announcement
+from moecl_nb.runs.estimate import expected_time
 from moecl_nb.settings import Settings
 
 DAMAGE = OSError, ValueError, KeyError, EOFError, BadZipFile, MoeclError  # what a missing or broken file raises
@@ -63,11 +63,13 @@ def execute(kind: type[Learner], whole: Stream, settings: Settings, folder: Path
     if not resumable:
         clear_cached(journal.folder)
     learner = _resumed(kind, stream, settings, folder)
-    if line := announcement(learner, stream):
-        print(line, file=sys.stderr)
+    label = f"{settings.method if resumable else kind.__name__} on {stream.name}"
+    if taken := expected_time(learner, stream):
+        rest = ". It resumes if stopped." if resumable else ", besides your own code."
+        print(f"{label} will take about {taken}{rest}", file=sys.stderr)
     # Outside CIL a step scores the tasks still to come, which only an expert's vote can make up for later.
     scored = stream if stream.kind == "cil" or learner.votes_once else whole
-    next_save, label = 0.0, f"{settings.method if resumable else kind.__name__} on {stream.name}"
+    next_save = 0.0
     for done in _steps(learner, len(stream.tasks), scored, folder, journal, label):
         now = time.perf_counter()
         if resumable and done < len(whole.tasks) and (now >= next_save or done == len(stream.tasks)):
