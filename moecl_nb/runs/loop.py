@@ -143,6 +143,7 @@ def _summary(learner: Learner) -> dict[str, Any]:
     return {
         "tasks": len(learner.tasks_),
         "weights": learner.encoder.id,
+        "frozen_blocks": len(learner.encoder.image.below),
         **learner.costs(),
         "hardware": hardware(device),
         "precision": learner.encoder.image.arithmetic.precision,

@@ -78,7 +78,7 @@ def costs(records: Runs) -> dict[str, Any]:
         notes.append("your own")
     if first.method == "moe-plus":
         notes.append("ours, not the paper's")
-    if first.settings.method in PARTLY_TUNED and first.settings.depth < 12:
+    if first.settings.method in PARTLY_TUNED and first.summary["frozen_blocks"]:
         notes.append("trains the top blocks only")
     if first.settings.method == "dia":
         notes.append(
