@@ -55,9 +55,11 @@ def test_one_images_loss_and_gradient_are_those_of_training_and_need_none(notebo
         expected = tempered_loss(logits, torch.tensor([0]), torch.tensor([0.4]), Settings(temperature=form))
         expected.backward()
         assert (loss, push) == pytest.approx((expected.item(), logits.grad.norm().item()))
-    before = notebook["trained"].cache_info()
-    notebook["one_flagged_image"](notebook["START"]._replace(tau=0.35, task=5, percentile=60))
+    before, choice = notebook["trained"].cache_info(), notebook["START"]._replace(tau=0.35, task=5, percentile=60)
+    notebook["one_flagged_image"](choice)
     assert notebook["trained"].cache_info() == before
+    notebook["outcome"](choice)
+    assert notebook["trained"].cache_info().misses == before.misses + 1  # even the last task trains one expert
 
 
 def test_every_panel_can_be_drawn_at_the_ends_of_the_sliders(notebook, recwarn):
