@@ -78,5 +78,7 @@ def test_a_mere_shift_lowers_the_tail_and_leaves_its_shape(notebook):
     assert notebook["shape_fall"](plain, plain.clip(max=np.percentile(plain, 80))) > 20
 
 
-def test_the_table_can_be_stored_and_found_again(notebook):
+def test_the_table_can_be_sent_to_a_worker_and_found_again(notebook):
+    cloudpickle = pytest.importorskip("cloudpickle")  # submitit's, so not on Windows
+    assert cloudpickle.loads(cloudpickle.dumps(notebook["variance_table"])).__name__ == "variance_table"
     assert fingerprint(notebook["variance_table"]) == fingerprint(cells("variance", "definitions")["variance_table"])
