@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two processes of one thread each get more from two cores than one of two.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 .PHONY: demo test figures lock
 
@@ -11,9 +13,9 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q
+	$(PYTEST)
 	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && cp notebooks/*.ipynb "$$scratch" && \
-	MOECL_CACHE="$$scratch" $(BIN)/pytest -q --nbmake --nbmake-timeout=900 "$$scratch"/*.ipynb
+	MOECL_CACHE="$$scratch" $(PYTEST) --nbmake --nbmake-timeout=900 "$$scratch"/*.ipynb
 
 # Needs the datasets: set MOECL_DATA, or let them download.
 figures: .venv/installed

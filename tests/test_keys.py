@@ -180,3 +180,12 @@ def test_random_flags_are_as_many_and_other_images(quick):
         model = learner_class("moe")("moe", flag=flag, **quick).partial_fit(*swatches(TASKS[0]))
         flags.append(model.partial_fit(*swatches(TASKS[1], 30)).flags_.flags)
     assert flags[0].sum() == flags[1].sum() == 6 and (flags[0] != flags[1]).any()
+
+
+def test_a_function_keeps_its_key_on_the_way_to_a_worker():
+    import cloudpickle
+
+    import moecl_nb.runs.cluster  # noqa: F401
+
+    compute = defined(CELL.replace("@functools.lru_cache\n", "").replace("FRAME, BOX,", "torch, BOX.classes,"))
+    assert fingerprint(cloudpickle.loads(cloudpickle.dumps(compute))) == fingerprint(compute)

@@ -21,7 +21,7 @@ from moecl_nb.study.suite import STREAMS
 
 RESNET_FILE, RESNET_GB = ("timm/resnet50.a1_in1k", "model.safetensors"), 0.1  # notebook 09's
 # Notebooks that use CLIP and plan no run, and whether each reads a benchmark.
-WITHOUT_RUNS = {"01-method": True, "09-colorized-mnist": False, "10-playground": True, "12-your-own-images": False}
+WITHOUT_RUNS = {"01-method": True, "09-colorized-mnist": False, "12-your-own-images": False}
 
 
 def times(jobs: Sequence[Job], device: str) -> tuple[dict[Job, float], float]:

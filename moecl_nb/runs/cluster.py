@@ -1,5 +1,6 @@
 """Make runs side by side through submitit: on this machine's GPUs or cores, or on Slurm."""
 
+import copyreg
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,9 @@ SLURM = {
     "cpu": {"cpus_per_task": 1, "mem": "4G", "time": 240},
 }
 Claims = list[tuple[Path, Job]]  # whoever creates the file makes the run, and writes any error in it
+
+# cloudpickle takes a function that names both `torch` and `.classes` to need this module, which it cannot send.
+copyreg.pickle(type(torch.classes), lambda _: (import_module, ("torch.classes",)))
 
 
 def fan_out(jobs: Sequence[Job], slurm: bool, out: Path) -> list[str]:
