@@ -29,7 +29,8 @@ CACHE_LAYOUT = [
     rf"trunk/{_KEY}/[0-9a-f]{{2}}/[0-9a-f]{{30}}",
     rf"runs/{_KEY}(\.lock|\.parquet|/record(-\d+)?\.json|/step-\d+\.npz)",
     rf"runs/{_KEY}/(model/({_CHECKPOINT})|journal/(task|test|vote)-.+/\d+(-[\w-]+)?)",
-    r"tables/parquet/default-[0-9a-f]{16}/.+(\.arrow|/dataset_info\.json|\.lock)",  # the datasets library's names
+    rf"tables/{_KEY}\.arrow",
+    r"tables/parquet/default-[0-9a-f]{16}/.+(\.arrow|/dataset_info\.json|\.lock)",  # 0.2.0's
     r"tables/[^/]+[0-9a-f]{16}[^/]*\.lock",
     r"downloads/([^/]+-(\d+|None)-(\d+|None)\.received|[^/]+--[^/]+\.json)",
     rf"downloads/({_DATASETS})(\.lock|(\.partial)?/.+)",  # an archive may hold any name

@@ -4,19 +4,22 @@ import csv
 import errno
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import open_clip
 import pytest
 import torch
-from conftest import COLOURS, TASKS, cli, command, swatches, write_classes
+from conftest import COLOURS, TASKS, cli, command, prepare, swatches, write_classes
+from typer.testing import CliRunner
 
 from moecl_nb import ExpertMixture
-from moecl_nb.cli import housekeeping, own_data
+from moecl_nb.cli import app, housekeeping, own_data
 from moecl_nb.errors import InputError
 from moecl_nb.files import cache_folder
 
@@ -97,7 +100,8 @@ def test_a_full_disk_at_any_write_leaves_the_old_model(model, folders, monkeypat
             own_data.learn(model, folders[1], None, {"device": "cpu"})
             assert failures >= 6
             break
-        except OSError:
+        except OSError as error:
+            assert f"Cannot write to {model}" in str(error)
             np.testing.assert_array_equal(answers(model), before)
     np.testing.assert_array_equal(answers(model), answers(unbroken))
     assert sorted(path.name for path in model.rglob("*")) == sorted(path.name for path in unbroken.rglob("*"))
@@ -154,11 +158,55 @@ def test_two_learns_at_once_keep_both_tasks(model, folders):
     assert sorted(ExpertMixture.load(model).classes_) == sorted(COLOURS)
 
 
-def test_a_corrupt_image_is_named_and_nothing_is_learned(model, folders):
-    (folders[1] / "blue/broken.jpg").write_text("not a picture")
-    with pytest.raises(InputError, match="broken.jpg"):
+def test_unreadable_files_are_all_named_and_nothing_is_learned(model, folders):
+    for name in ("blue/broken.jpg", "yellow/notes.pdf"):
+        (folders[1] / name).write_text("not a picture")
+    with pytest.raises(InputError, match="(?s)broken.jpg.*notes.pdf"):
         own_data.learn(model, folders[1], None, {})
     assert len(ExpertMixture.load(model).tasks_) == 1
+
+
+def test_predict_skips_videos_and_prints_the_rows_that_it_can(model, folders):
+    for name in ("red/0.MOV", "red/broken.jpg", "green/empty.png"):
+        (folders[0] / name).touch()
+    (listing := model.parent / "list.csv").write_text("path\ntask 1/blue/0.png\ngone.png\n")
+    result = CliRunner().invoke(app, ["predict", str(model), str(folders[0]), str(listing), "--top", "2"])
+    rows = list(csv.DictReader(result.stdout.splitlines()))
+    assert (result.exit_code, len(rows), rows[-1]["path"]) == (1, 9, str(folders[1] / "blue/0.png"))
+    assert all({row["label"], row["label_2"]} == {"red", "green"} for row in rows)
+    assert "Skipped 1 video" in result.stderr
+    assert re.findall(r"(\w+\.\w+):", str(result.exception)) == ["empty.png", "broken.jpg", "gone.png"]
+
+
+def test_learn_says_what_it_found_before_it_trains(tmp_path, quick, monkeypatch, capsys):
+    for split, count in (("train", 3), ("valid", 1), ("test", 2)):
+        write_classes(tmp_path / "exported" / split, TASKS[0], count)
+    (tmp_path / "exported/train/red/3.mp4").touch()
+    monkeypatch.setattr(ExpertMixture, "learn", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        own_data.learn(tmp_path / "model", tmp_path / "exported", None, quick)
+    said = r"(?s)Learning from train/.*Skipped 1 video.*2 classes and 6 images:\s+3  green\s+3  red"
+    assert re.match(said, capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("words", [["learn", "model"], ["run"]])
+def test_an_extra_level_names_the_command_to_type(tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    meant = write_classes(Path("wrapped", "photos"), TASKS[0], 1)
+    message = str(CliRunner().invoke(app, [*words, "wrapped"]).exception)
+    assert "extra level, photos/" in message and message.endswith(f"type: moecl-nb {' '.join(words)} {meant}")
+
+
+def test_a_csv_is_learned_and_run_as_its_folder_is(colours, quick, tmp_path):
+    rows = [f"{file.relative_to(tmp_path)},{file.parts[-2]},{file.parts[-3]}" for file in sorted(colours.glob("*/*/*"))]
+    (listing := tmp_path / "all.csv").write_text("\n".join(["path,label,split", *rows]))
+    own_data.learn(tmp_path / "model", listing, None, quick)
+    assert "already learned" in own_data.learn(tmp_path / "model", colours, None, quick)
+    assert prepare(listing)[0].fingerprint == prepare(colours)[0].fingerprint
+
+
+def test_version():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"moecl-nb {version('moecl-nb')}\n"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The trunk cache: one checksummed file per input. Safe to delete, interrupt and share between processes."""
 
 import os
+import re
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from moecl_nb.errors import InputError
 from moecl_nb.files import cache_folder, digest, write_whole
 from moecl_nb.ownership import cached_files
 
@@ -34,7 +36,7 @@ class TrunkCache:
     def __init__(self, cut: str, row: np.dtype) -> None:
         self.root = cache_folder("trunk")
         self.folder = self.root / digest(f"{cut} {row}")
-        self.row = row
+        self.row, self.cap = row, _cap()
 
     def get(self, keys: Sequence[str], compute: Callable[[list[int]], Sequence[np.ndarray]]) -> list[np.ndarray]:
         """The rows for `keys`; `compute` gets the positions of those that are missing or damaged."""
@@ -64,13 +66,20 @@ class TrunkCache:
         return np.frombuffer(content, self.row, offset=4)
 
     def _write(self, key: str, content: bytes) -> None:
-        cap = int(float(os.environ.get("MOECL_CACHE_GB", 10)) * 1e9)
-        if _written.get(self.root, cap) >= cap // 10:
-            prune(self.root, cap * 9 // 10)
+        if _written.get(self.root, self.cap) >= self.cap // 10:
+            prune(self.root, self.cap * 9 // 10)
             _written[self.root] = 0
         _written[self.root] += len(content)
         with suppress(OSError):  # a full or read-only disk costs only speed
             write_whole(self._path(key), _checksum(content) + content)
+
+
+def _cap() -> int:
+    """In bytes. A bare number counts gigabytes."""
+    text = os.environ.get("MOECL_CACHE_GB", "").strip() or "10"
+    if not (size := re.fullmatch(r"(\d+\.?\d*(?:E-?\d)?|\.\d+) *(?:([MGT])I?B?)?", text.upper())):
+        raise InputError(f"MOECL_CACHE_GB must be a size, such as 10 or 500MB, not {text!r}.")
+    return int(float(size[1]) * {"M": 1e6, "G": 1e9, "T": 1e12}[size[2] or "G"])
 
 
 def _checksum(content: bytes | memoryview) -> bytes:

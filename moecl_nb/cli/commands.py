@@ -3,7 +3,7 @@
 import gc
 import json
 import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Literal, cast
@@ -26,6 +26,21 @@ Model = Annotated[Path, typer.Argument(help="The model's folder.")]
 Out = Annotated[Path, typer.Option(help="Where the results go.")]
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"moecl-nb {version('moecl-nb')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
 def _settings(assignments: list[str] | None) -> dict[str, str]:
     if bad := [text for text in assignments or [] if "=" not in text]:
         raise InputError(f"--set takes KEY=VALUE, such as depth=4, not {bad[0]!r}.")
@@ -38,7 +53,7 @@ def _listed(heading: str, lines: list[str]) -> str:
 
 @app.command()
 def run(
-    benchmark: Annotated[str, typer.Argument(help="Such as digits or cifar100, or a folder with train/ and test/.")],
+    benchmark: Annotated[str, typer.Argument(help="Such as digits or cifar100, or your own folder or CSV.")],
     method: Annotated[
         str | None, typer.Option(help="A name, or FILE.py:CLASS. [default: moe-released; for a folder, moe-plus]")
     ] = None,
@@ -50,6 +65,7 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Run one method on one benchmark, and print its metrics."""
+    from moecl_nb.cli import own_data
     from moecl_nb.data import benchmarks
     from moecl_nb.settings import Settings
 
@@ -57,9 +73,10 @@ def run(
     method = method or ("moe-plus" if "folder" in tags else "moe-released")
     overrides = _settings(assignments) | ({} if seed is None else {"seed": str(seed)})
     Settings.resolve("moe" if ":" in method else method, profile, tags, **overrides)
-    from moecl_nb.runs import job  # a misspelt setting has stopped by now, before torch is imported
+    reading = own_data.reading(Path(benchmark), "run", test=True) if "folder" in tags else nullcontext()
+    with redirect_stdout(sys.stderr), reading:  # a user's method may print
+        from moecl_nb.runs import job  # a misspelt setting or a wrong layout has stopped by now, before torch
 
-    with redirect_stdout(sys.stderr):  # a user's method may print
         record = job.run(benchmark, method, steps=steps, profile=profile, data=data, **overrides)
     about, settings = record.describe(), record.settings
     if as_json:
@@ -133,26 +150,30 @@ def lab(
 @app.command()
 def learn(
     model: Model,
-    folder: Annotated[Path, typer.Argument(help="Images, in one subfolder per class.")],
+    images: Annotated[Path, typer.Argument(help="A folder with a subfolder per class, or a CSV of path and label.")],
     template: Annotated[str | None, typer.Option(help="This task's prompt, with {} for the class name.")] = None,
     assignments: Set = None,
 ) -> None:
     """Add one task to a model, creating the model if need be."""
     from moecl_nb.cli import own_data
 
-    print(own_data.learn(model, folder, template, _settings(assignments)))
+    print(own_data.learn(model, images, template, _settings(assignments)))
 
 
 @app.command()
 def predict(
     model: Model,
-    paths: Annotated[list[Path], typer.Argument(help="Images or folders.")],
+    paths: Annotated[list[Path], typer.Argument(help="Images, folders, or CSVs with a path column.")],
+    top: Annotated[int, typer.Option(min=1, metavar="K", help="Give the K best classes.")] = 1,
     assignments: Set = None,
 ) -> None:
     """Print a CSV of path, label, confidence and expert."""
     from moecl_nb.cli import own_data
 
-    sys.stdout.buffer.write(own_data.predict(model, paths, _settings(assignments)).encode())
+    table, faults = own_data.predict(model, paths, _settings(assignments), top)
+    sys.stdout.buffer.write(table.encode())
+    if faults:
+        raise MoeclError(_listed("These files have no row:", faults))
 
 
 @app.command()

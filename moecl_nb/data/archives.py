@@ -2,6 +2,7 @@
 
 import shutil
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +28,7 @@ class Unpacked(ABC):
         return 0 if self.folder.exists() else self.gigabytes
 
     def read(self, classes: Classes) -> Found:
-        with FileLock(self.folder.with_suffix(".lock")):
+        with nullcontext() if self.folder.exists() else FileLock(self.folder.with_suffix(".lock")):  # may be read-only
             if not self.folder.exists():
                 announce(self.name, self.gigabytes)
                 staging = self.folder.with_suffix(".partial")

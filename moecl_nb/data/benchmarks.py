@@ -79,7 +79,7 @@ def tags(name: str, steps: int | None) -> tuple[str, ...]:
     """What a recipe may depend on."""
     if name in BENCHMARKS:
         return name, BENCHMARKS[name].kind, f"{steps or BENCHMARKS[name].steps}-steps"
-    if not Path(name).is_dir():
+    if not Path(name).exists():
         raise unknown("benchmark or folder", name, BENCHMARKS)
     return "folder", "cil"
 
@@ -98,7 +98,7 @@ def published_size(name: str, steps: int | None, settings: Settings) -> tuple[in
 
 
 def load_stream(name: str, settings: Settings, steps: int | None = None, data: str | Path | None = None) -> Stream:
-    """A benchmark by name, or a folder that holds train/CLASS/ and test/CLASS/."""
+    """A benchmark by name, or a user's folder or CSV."""
     tags(name, steps)
     if steps is not None and steps < 1:
         raise InputError(f"A stream needs at least one step, not {steps}.")
@@ -130,7 +130,7 @@ def _class_incremental(request: _Request) -> list[_Step]:
             CATALOGUE[name].get("cil_template", CATALOGUE[name]["template"]),
         )
     else:
-        dataset, name = request.sample(catalogue.load_folder(Path(name))), "folder"
+        dataset, name = request.sample(catalogue.load_own(Path(name))), "folder"
     labels = _labels(name, dataset.classes, request.template or template)
     if (order := protocol(name).get("order")) and request.profile in FULL_DATA:  # published with underscores
         prompt = request.template or template or ""

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from moecl_nb.data import downloads
+from moecl_nb.data import downloads, own
 from moecl_nb.data.downloads import CATALOGUE, Download, Entry
 from moecl_nb.data.names import Classes, protocol
 from moecl_nb.data.sources import Found, Rows, from_folder
@@ -73,8 +73,8 @@ def source(name: str) -> str:
     return str(downloads.origin(name))
 
 
-def load_folder(folder: Path) -> Dataset:
-    return _split(from_folder(folder, Classes()))
+def load_own(path: Path) -> Dataset:
+    return _split(own.read(path, test=True))
 
 
 def load(name: str, data: str | Path | None, shots: int | None = None, test_shots: int | None = None) -> Dataset:

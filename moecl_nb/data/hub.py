@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,7 +56,8 @@ class Repository:
                 used.append(name)
             snapshot = shards[0].file.parents[used[-1].count("/")]
             splits.append(parquet.named_rows(shards, snapshot, classes))
-        write_whole(self._receipt, json.dumps(used).encode())
+        with suppress(OSError):  # it only sharpens `gigabytes_left`, and the cache may be read-only
+            write_whole(self._receipt, json.dumps(used).encode())
         return Found(splits, f"{self.name} at revision {revision[:10]}", whole)
 
     def _download(self, name: str, revision: str) -> Path:

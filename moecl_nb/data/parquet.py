@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from moecl_nb.data.images import Source
 from moecl_nb.data.names import Classes
 from moecl_nb.errors import InputError
-from moecl_nb.files import cache_folder
+from moecl_nb.files import cache_folder, digest, read_text, replacing
 
 DESCRIPTION = "dataset_infos.json"  # where a repository from before 2023 keeps its label names
 WORDNET_ID = re.compile(r"(?<![a-z])n\d{8}(?!\d)")
@@ -24,27 +25,46 @@ class Shard(NamedTuple):
 
 
 def read_shard(file: Path) -> Shard:
-    """The images stay in a memory-mapped file, so a dataset may be larger than memory."""
-    import datasets
+    import pyarrow as pa
 
-    datasets.disable_progress_bars()
     try:
-        table = datasets.Dataset.from_parquet(str(file), cache_dir=str(cache_folder("tables")))
-    except Exception as error:
+        table = _unpacked(file)
+    except pa.ArrowException as error:
         raise InputError(f"Cannot read {file} as Parquet ({error}). Fetch it again.") from error
-    image = next((c.name for c in table.data.schema if {"bytes", "path"} <= set(getattr(c.type, "names", []))), None)
-    label = next((name for name in ("fine_label", "label") if name in table.features), None)
+    image = next((c.name for c in table.schema if {"bytes", "path"} <= set(getattr(c.type, "names", []))), None)
+    label = next((name for name in ("fine_label", "label") if name in table.column_names), None)
     if image is None or label is None:
         raise InputError(f"{file} needs an image column and a label column; it has {table.column_names}.")
-    labels, chunks = table.data.column(label).to_pylist(), table.data.column(image).chunks
+    labels, (images, paths) = table[label].to_pylist(), embedded(table[image])
     if not all(isinstance(label, str) or (isinstance(label, int) and label >= 0) for label in labels):
         raise InputError(f"{file} has rows without a label. Use a labelled split.")
-    cells = [cell for chunk in chunks for cell in chunk.field("bytes")]
-    if not all(cell.is_valid for cell in cells):
+    if any(image is None for image in images):
         raise InputError(f"{file} points to images instead of holding them. Write it with the images embedded.")
-    paths = [path for chunk in chunks for path in chunk.field("path").to_pylist()]
-    names = getattr(table.features[label], "names", [])
-    return Shard(file, [memoryview(cell.as_buffer()) for cell in cells], paths, labels, names)
+    described = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+    names = described.get("info", {}).get("features", {}).get(label, {}).get("names", [])
+    return Shard(file, images, paths, labels, names)
+
+
+def embedded(column: Any) -> tuple[list[Any], list[str | None]]:
+    """The bytes, which are not copied, and the paths of an Arrow column of images. Either may be None."""
+    cells = (cell for chunk in column.chunks for cell in chunk.field("bytes"))
+    paths = [path for chunk in column.chunks for path in chunk.field("path").to_pylist()]
+    return [memoryview(cell.as_buffer()) if cell.is_valid else None for cell in cells], paths
+
+
+def _unpacked(file: Path) -> Any:
+    """The table, mapped from an uncompressed copy in the cache, so that a dataset may be larger than memory."""
+    import pyarrow as pa
+    from pyarrow.parquet import ParquetFile
+
+    status = file.stat()
+    copy = cache_folder("tables") / f"{digest(repr([str(file.resolve()), status.st_size, status.st_mtime_ns]))}.arrow"
+    with suppress(OSError, pa.ArrowException):  # absent or damaged
+        return pa.ipc.open_file(pa.memory_map(str(copy))).read_all()
+    with ParquetFile(file) as packed, replacing(copy) as sink, pa.ipc.new_file(sink, packed.schema_arrow) as writer:
+        for batch in packed.iter_batches(256):
+            writer.write(batch)
+    return pa.ipc.open_file(pa.memory_map(str(copy))).read_all()
 
 
 def named_rows(shards: Sequence[Shard], folder: Path, classes: Classes) -> list[tuple[Source, str]]:
@@ -96,10 +116,3 @@ def _assumed_names(shard: Shard, classes: Classes) -> list[str]:
                 f"{classes.names[label]}. List its WordNet ids in a classes.txt, one on each line in label order."
             )
     return classes.names
-
-
-def read_text(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error

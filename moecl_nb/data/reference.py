@@ -5,11 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from moecl_nb.data import catalogue
-from moecl_nb.data.images import Source, find_images
+from moecl_nb.data.folders import find_images
+from moecl_nb.data.images import Source
 from moecl_nb.data.names import protocol
-from moecl_nb.data.parquet import read_text
 from moecl_nb.data.tasks import Label, Stream, Task
 from moecl_nb.errors import MissingError
+from moecl_nb.files import read_text
 from moecl_nb.settings import FULL_DATA, Settings
 
 PHOTO_CAPTIONS = ["a pagoda", "a wooded hill", "a lake", "a pale sky", "an orange flower", "petals", "dark leaves"]

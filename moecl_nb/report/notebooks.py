@@ -1,9 +1,12 @@
 """The shipped notebooks, and copies of them that never replace a user's edits."""
 
+import os
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +83,25 @@ def copy_to(folder: Path) -> None:
             owned.write(shipped.name, stamped(notebook))
 
 
+@contextmanager
+def own_kernel() -> Iterator[None]:
+    """Meanwhile Jupyter's `python3` is this Python, whatever other environment has registered that name."""
+    from ipykernel.kernelspec import write_kernel_spec
+
+    before = os.environ.get("JUPYTER_PATH")
+    with tempfile.TemporaryDirectory() as folder:
+        write_kernel_spec(Path(folder, "kernels", "python3"))
+        os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [folder, before]))
+        try:
+            yield
+        finally:
+            del os.environ["JUPYTER_PATH"]
+            os.environ.update({"JUPYTER_PATH": before} if before else {})
+
+
 def open_lab(folder: Path, options: Sequence[str]) -> int:
     """JupyterLab keeps its token, and listens on loopback only."""
     copy_to(folder)
     command = [sys.executable, "-m", "jupyterlab", "--ip=127.0.0.1", f"--ServerApp.root_dir={folder.resolve()}"]
-    return subprocess.call([*command, *options])
+    with own_kernel():
+        return subprocess.call([*command, *options])

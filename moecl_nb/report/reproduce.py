@@ -13,6 +13,7 @@ import papermill
 
 from moecl_nb.data.catalogue import data_folder
 from moecl_nb.errors import unknown
+from moecl_nb.files import writing
 from moecl_nb.ownership import OwnedFolder
 from moecl_nb.progress import without_progress
 from moecl_nb.report import notebooks, pages
@@ -26,7 +27,7 @@ def configure(
     """`assignments` are settings, or parameters of the chosen notebooks."""
     common = {"profile": profile, "data": str(data_folder(data) or ""), "out": str(out.resolve())}
     paths = notebooks.find(names)
-    declared = {path: set(papermill.inspect_notebook(path)) for path in paths}
+    declared = {path: set(papermill.inspect_notebook(_literal(path))) for path in paths}
     parameters = set().union(*declared.values()) - {*common, "settings"}
     settings = {key: value for key, value in assignments.items() if key not in parameters}
     if misspelt := sorted(settings.keys() - Settings.model_fields.keys()):
@@ -51,23 +52,30 @@ def reproduce(configured: notebooks.Configured, out: Path) -> list[str]:
     return list(dict.fromkeys(failures))
 
 
+def _literal(path: Path) -> str:
+    """papermill takes a path for a format string."""
+    return str(path.resolve()).replace("{", "{{").replace("}", "}}")
+
+
 def _execute(path: Path, parameters: dict[str, Any], folder: OwnedFolder) -> dict[str, Any]:
     """Run one notebook, keep the executed copy even if it fails, and return what it filed for the report."""
     logging.getLogger("papermill").setLevel(logging.ERROR)
     filed, failure = f"entries/{path.stem}.json", {}
     folder.remove([filed])
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, writing(Path(scratch)), notebooks.own_kernel():
         executed = Path(scratch, path.name)
         try:
             papermill.execute_notebook(
-                path,
-                executed,
+                _literal(path),
+                _literal(executed),
                 parameters,
+                kernel_name="python3",
                 progress_bar=False,
                 log_output=True,
                 stderr_file=sys.stderr,
                 request_save_on_cell_execute=False,
-                extra_arguments=["--log-level=ERROR", "--IPKernelApp.capture_fd_output=False"],
+                # After Ctrl-C, the kernel would log that it was shut down in mid-cell.
+                extra_arguments=["--log-level=CRITICAL", "--IPKernelApp.capture_fd_output=False"],
             )
         except (papermill.PapermillExecutionError, RuntimeError) as error:  # the second is a kernel that died
             failure = {"failure": {"kind": "failed", "text": f"{path.stem}: {getattr(error, 'evalue', error)}"}}
