@@ -73,8 +73,8 @@ def _rows(file: Path, needed: Sequence[str], optional: Sequence[str] = ()) -> di
             rows[line] = {role: named.get(name, "") for role, (name,) in columns.items()}
             if not rows[line]["path"]:
                 raise InputError(f"Line {line} of {file} has no path. Fill it in, or delete the row.")
-            if any("\n" in cell for cell in rows[line].values()):
-                raise InputError(f"Line {line} of {file} ends a cell of several lines. Look for a stray quote.")
+            if odd := re.search(r"[\0-\x1f]", "".join(rows[line].values())):
+                raise InputError(f"Line {line} of {file} has {odd[0]!r} in a cell. Remove it, or a stray quote above.")
     if not rows:
         raise InputError(f"{file} has no rows below its header.")
     return rows
