@@ -96,6 +96,13 @@ def test_sixteen_bit_colour(factor, alpha):
     assert gap(png, COLOUR) == 0 and content_digest(png) != digest(png)
 
 
+def test_sixteen_bit_colour_in_planes_is_refused():
+    COLOUR.save(file := io.BytesIO(), "TIFF")
+    planes = file.getvalue().replace(struct.pack("<HHII", 284, 3, 1, 1), struct.pack("<HHII", 284, 3, 1, 2))
+    with pytest.raises(InputError, match="separate planes"):
+        open_image(planes.replace(struct.pack("<3H", 8, 8, 8), struct.pack("<3H", 16, 16, 16)))
+
+
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp", "bmp"])
 def test_an_eight_bit_file_is_keyed_by_its_bytes(tmp_path, suffix):
     COLOUR.save(file := tmp_path / f"a.{suffix}")

@@ -76,7 +76,7 @@ def model(tmp_path):
 )
 @pytest.mark.parametrize("command", ["learn", "reproduce", "full-scale", "lab", "a notebook"])
 def test_a_folder_of_the_users_is_refused_before_any_work(command, files, tmp_path, monkeypatch):
-    for work in ("subprocess.call", "papermill.execute_notebook", "moecl_nb.cli.full_scale.prepare"):
+    for work in ("subprocess.call", "papermill.execute_notebook", "moecl_nb.cli.full_scale.Job"):
         monkeypatch.setattr(work, None)
     monkeypatch.setattr("moecl_nb.ExpertMixture", None)
     folder, images = put(tmp_path / "own", *files), write_classes(tmp_path / "images", TASKS[0], 1)

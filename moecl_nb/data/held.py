@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from moecl_nb.data.folders import are_splits
-from moecl_nb.data.images import CHANNELS, Lazy, Source, content_digest
+from moecl_nb.data.images import CHANNELS, Lazy, Source
 from moecl_nb.data.parquet import embedded
 from moecl_nb.data.spreadsheets import columns_for
 from moecl_nb.errors import InputError, MissingError
@@ -180,8 +180,7 @@ def _lazily(dataset: Any) -> list[Source]:
         )
     fetch = partial(_fetch, dataset)
     items = [Lazy(fetch, index) for index in range(len(dataset))]
-    for item in items[:PROBES]:  # a second reading shows a random transform
-        content_digest(item)
+    for item in items[:PROBES] * 2:  # a second reading shows a random transform
         item.open()
     return list(items)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
 
 from moecl_nb.errors import InputError
 from moecl_nb.files import digest
@@ -32,14 +33,14 @@ class Lazy:
     digest: str = ""
 
     def open(self) -> Image.Image:
-        found = content_digest(source := self.fetch(self.index))
+        found = _pixel_digest(image := open_image(self.fetch(self.index)))
         if self.digest not in ("", found):
             raise InputError(
                 f"The dataset gave two different images for item {self.index}, so its transform is random. "
                 "Give it without that transform. For random crops, set augment=True on the model."
             )
         self.digest = found
-        return open_image(source)
+        return image
 
 
 Source = Path | bytes | memoryview | Image.Image | np.ndarray | Lazy  # decoded only when needed
@@ -48,17 +49,21 @@ Source = Path | bytes | memoryview | Image.Image | np.ndarray | Lazy  # decoded 
 def content_digest(source: Source) -> str:
     """What stored features are keyed by."""
     if isinstance(source, Lazy):
-        source.digest = source.digest or content_digest(source.fetch(source.index))
+        if not source.digest:
+            source.open()
         return source.digest
     if isinstance(source, Image.Image | np.ndarray):
-        image = open_image(source)
-        return digest(str(image.size).encode() + image.tobytes())
+        return _pixel_digest(open_image(source))
     content = _content(source)
     if not (content[:2] == _JPEG or (content[:4] == _PNG and content[24:25] != b"\x10")):
         with suppress(Exception):  # decoding will name the fault
             if _is_deep(Image.open(io.BytesIO(content))):
                 return digest(f"{digest(content)} in its own range")  # 0.2.0 stored features of other pixels
     return digest(content)
+
+
+def _pixel_digest(image: Image.Image) -> str:
+    return digest(str(image.size).encode() + image.tobytes())
 
 
 def open_image(source: Source, at_least: int | None = None) -> Image.Image:
@@ -114,6 +119,9 @@ def _decode(content: bytes, at_least: int | None = None) -> Image.Image:
     image = Image.open(io.BytesIO(content))
     if at_least:
         image.draft(None, (at_least, at_least))
+    tags = getattr(image, "tag_v2", {})
+    if image.mode[:3] == "RGB" and tags.get(Tag.PlanarConfiguration) == 2 and max(tags[Tag.BitsPerSample]) > 8:
+        raise ValueError("Pillow misreads 16-bit colour in separate planes. Save it interleaved, or with 8 bits")
     deep_colour = image.mode in ("RGB", "RGBA") and _is_deep(image)
     try:
         image.load()
@@ -166,7 +174,10 @@ def _from_array(pixels: np.ndarray) -> Image.Image:
         raise ValueError(f"its shape is {pixels.shape}, not (height, width) with 1, 3 or 4 channels first or last")
     if pixels.shape[2:] == (4,):
         return Image.fromarray(np.dstack([_eight_bits(pixels[..., :3]), _eight_bits(pixels[..., 3])]))
-    return Image.fromarray(_eight_bits(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+    pixels = _eight_bits(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    if pixels.ndim == 3 and pixels[..., 0].flags.c_contiguous:  # Pillow interleaves channels faster than NumPy
+        return Image.merge("RGB", [Image.fromarray(pixels[..., channel]) for channel in range(3)])
+    return Image.fromarray(pixels)
 
 
 def _eight_bits(pixels: np.ndarray) -> np.ndarray:
