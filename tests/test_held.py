@@ -77,6 +77,7 @@ IMAGES = {
     "a tensor, channels last": lambda held: torch.from_numpy(held.array),
     "floats with a gradient": lambda held: (held.tensor / 255).requires_grad_(),
     "a list of tensors": lambda held: list(held.tensor / 255),
+    "a dataset without labels": lambda held: TensorDataset(held.tensor),
     "a column": lambda held: pd.Series(held.paths, index=range(12, 0, -1)),
     "a frame of one column": lambda held: pd.DataFrame({"where": held.paths}),
     "a column vector": lambda held: np.array(held.paths)[:, None],

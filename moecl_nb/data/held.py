@@ -130,7 +130,7 @@ def _source(item: Any) -> Source:
         return np.moveaxis(pixels, 0, 2) if pixels.ndim == 3 and len(pixels) in CHANNELS else pixels
     if isinstance(item, Mapping):
         return _source(item.get("bytes") or item[_column(item, "path")])
-    if _is_pair(item):
+    if _is_pair(item) or (isinstance(item, tuple) and len(item) == 1):
         return _source(item[0])
     raise InputError(f"An image must be a path, a PIL image, an array or a tensor, not {item!r:.60}.")
 

@@ -12,8 +12,11 @@ from moecl_nb.errors import InputError, MissingError
 
 
 def labelled(path: str | Path) -> tuple[list[Source], list[str]]:
-    """The training images of a folder or CSV, and their class names."""
-    (rows,) = read(Path(path).expanduser()).splits
+    """The training images of a folder or CSV, and their class names. It prints its `remarks`."""
+    found = read(path := Path(path).expanduser())
+    for remark in remarks(path, found):
+        print(remark)
+    (rows,) = found.splits
     return [image for image, _ in rows], [name for _, name in rows]
 
 
@@ -43,7 +46,7 @@ def _from_csv(file: Path, test: bool) -> Found:
 def unlabelled(paths: Sequence[str | Path]) -> tuple[list[Path], list[Path]]:
     """The images in these files, folders and CSVs, and the videos among them."""
     files = []
-    for path in map(Path, paths):
+    for path in (Path(path).expanduser() for path in paths):
         if not (found := folders.find_files(path) if path.is_dir() else [path] * path.is_file()):
             raise MissingError(f"There is no image at {path}.")
         files += spreadsheets.paths(path) if spreadsheets.is_spreadsheet(path) else found
