@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -182,10 +183,12 @@ def test_random_flags_are_as_many_and_other_images(quick):
     assert flags[0].sum() == flags[1].sum() == 6 and (flags[0] != flags[1]).any()
 
 
-def test_a_function_keeps_its_key_on_the_way_to_a_worker():
+def test_a_job_keeps_its_table_and_key_on_the_way_to_a_worker():
     import cloudpickle
 
     import moecl_nb.runs.cluster  # noqa: F401
 
-    compute = defined(CELL.replace("@functools.lru_cache\n", "").replace("FRAME, BOX,", "torch, BOX.classes,"))
-    assert fingerprint(cloudpickle.loads(cloudpickle.dumps(compute))) == fingerprint(compute)
+    cell = "import torch, pandas as pd\ndef compute(s, _): return pd.DataFrame({'n': torch.ones(len(s.classes))})"
+    sent = replace(job("digits"), table=defined(cell))
+    assert not sent.file().exists()
+    assert len(cloudpickle.loads(cloudpickle.dumps(sent)).result()) == 10 and sent.file().exists()
