@@ -36,7 +36,8 @@ SLURM = {
 Claims = list[tuple[Path, Job]]  # whoever creates the file makes the run, and writes any error in it
 
 # cloudpickle takes a function that names both `torch` and `.classes` to need this module, which it cannot send.
-copyreg.pickle(type(torch.classes), lambda _: (import_module, ("torch.classes",)))
+_classes: Any = type(torch.classes)
+copyreg.pickle(_classes, lambda _: (import_module, ("torch.classes",)))
 
 
 def fan_out(jobs: Sequence[Job], slurm: bool, out: Path) -> list[str]:
