@@ -17,6 +17,10 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # Linux
     os.environ.setdefault("KMP_BLOCKTIME", "0")  # macOS and Windows
 
+# torch and oneDNN each keep a kernel for the last 1,024 shapes. Batches of ever new sizes make that most of a gigabyte.
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+
 
 def __getattr__(name: str) -> Any:
     """Import torch only when the model is asked for, so that the command line starts at once."""

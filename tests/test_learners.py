@@ -88,7 +88,7 @@ def test_distillation_reduces_drift_from_the_teacher(quick, method):
             {"icarl": swatches(TASKS[0])[0], "zscl": REFERENCE.images}.get(method, swatches(TASKS[1])[0])
         )
         teacher = Tops(model.encoder) if method == "zscl" else model.restored(Tops(model.encoder))
-        model.settings = model.settings.model_copy(update={"distillation": weight})
+        model.set_params(distillation=weight)
         student = taught(method, quick, TASKS[1:2], model=model).restored(Tops(model.encoder))
         return 1 - F.cosine_similarity(*inputs.apply(teacher.embed, student.embed)).mean()
 

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
 from moecl_nb.data.catalogue import Dataset
-from moecl_nb.data.images import open_image
 from moecl_nb.data.sources import Rows
 
 TEMPLATE = "a photo of the number {}."
@@ -36,14 +34,3 @@ def load(style: str = "chalk") -> Dataset:
     for i, (pixels, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
         parts[i % 3 == 2].append((STYLES[style](np.pad(pixels / 16, 3)), str(digit)))
     return Dataset(*parts, "scikit-learn's digits")
-
-
-def write_folders(root: Path) -> list[Path]:
-    """Two tasks as class folders, and a folder of further images: something to try `learn` and `predict` on."""
-    dataset, names = load().first(12, 2), ["zero", "one", "two", "three"]
-    for rows, learn in ((dataset.train, True), (dataset.test, False)):
-        for i, (image, digit) in enumerate(row for row in rows if int(row[1]) < len(names)):
-            folder = root / f"task-{int(digit) // 2 + 1}" / f"digit {names[int(digit)]}" if learn else root / "unseen"
-            folder.mkdir(parents=True, exist_ok=True)
-            open_image(image).save(folder / f"{i:02}.png")
-    return [root / "task-1", root / "task-2", root / "unseen"]

@@ -46,7 +46,8 @@ def style(method: str, joined: bool = True) -> dict[str, Any]:
     if method in _MAIN:
         return {"color": _MAIN[method], "linewidth": 2, "zorder": 3, "marker": "o", "markersize": 3}
     if method not in _RIVALS:  # a user's own
-        return style("moe") | {"color": _OWN[zlib.crc32(method.encode()) % len(_OWN)], "marker": "D"}
+        pick = zlib.crc32(method.encode())
+        return style("moe") | {"color": _OWN[pick % len(_OWN)], "marker": "DXP*"[pick % 4], "markersize": 5}
     i = _RIVALS.index(method)
     return {
         "color": _MUTED[i % len(_MUTED)],
