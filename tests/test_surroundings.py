@@ -60,7 +60,9 @@ def test_ctrl_c_stops_reproduce_and_its_kernel_without_a_traceback(tmp_path):
     started = tmp_path / "started"
     path = write_notebook(tmp_path / "slow.ipynb", f"import time; open({str(started)!r}, 'w'); time.sleep(300)")
     words = command("reproduce", path, "--out", tmp_path / "report")
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children ignore it
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+        signal.signal(signal.SIGINT, inherited)
         while not started.exists():
             assert process.poll() is None
             time.sleep(0.05)
