@@ -1,6 +1,8 @@
 """Choosing a device that this torch can use and computes rightly on, and how much memory its inputs may take."""
 
+import ctypes
 import os
+import platform
 import re
 import shutil
 import sys
@@ -94,3 +96,9 @@ def _read_out_attention(device: torch.device) -> Tensor:
     parts = x[:, -1:, -heads * size :].contiguous(), *x.chunk(2, -1)
     query, key, value = (part.unflatten(-1, (heads, size)).transpose(1, 2) for part in parts)
     return torch.cat([F.scaled_dot_product_attention(query, key, value, own) for own in (None, mask)]).cpu()
+
+
+def release_memory() -> None:
+    """glibc holds on to freed blocks that lie between live ones: nearly a gigabyte of them after 50 tasks."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -16,6 +16,7 @@ import torch
 from scipy.special import softmax
 
 from moecl_nb.backbone.cache import stopwatch
+from moecl_nb.backbone.devices import release_memory
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.backbone.journal import INTERVAL, Journal
 from moecl_nb.data.tasks import Stream
@@ -99,6 +100,7 @@ def _steps(learner: Learner, total: int, stream: Stream, folder: Path, journal: 
                 test = learner.inputs(stream.test.images)
             observed = observe(learner, test, stream)
         _write_step(folder, step, observed | {"seconds": np.array(laps)})
+        release_memory()
         yield step + 1
 
 
