@@ -181,6 +181,7 @@ def test_without_names_moe_plus_learns_from_the_images_and_others_say_how_to_nam
         ([0, 1], ["blue", "white"], "the same one in every task"),
         ([2, 3], {2: "red", 3: "blue"}, "a name of its own"),
         ([2, 7], NAMES, "no name for the label 7"),
+        ([1, 2], None, "no name for the label 2"),
         (["blue", "white"], None, "mix the two"),
         ([2.5, 3], None, "label type: 2.5"),
     ],

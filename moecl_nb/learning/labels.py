@@ -43,7 +43,7 @@ def classes_of(
     for value in distinct:
         if isinstance(value, str) or value in by_number:
             classes[value] = Label.named(value if isinstance(value, str) else by_number[value], template, domain)
-        elif by_number and value not in known:
+        elif value not in known and (by_number or any(label.prompt for label in known.values())):
             raise InputError(f"class_names has no name for the label {value}. {HOW_TO_NAME}")
         else:
             classes[value] = known.get(value) or Label(str(value), "", domain)

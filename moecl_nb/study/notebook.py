@@ -125,8 +125,9 @@ class Study(Filing):
     def remember(self, compute: Callable[..., pd.DataFrame], *arguments: Any) -> pd.DataFrame:
         """The table `compute(*arguments)`, stored until its code, or anything that it uses, changes."""
         file = cache_folder("runs") / f"{fingerprint(compute, arguments)}.parquet"
+        table = stored_table(file, lambda: compute(*arguments))
         used = [argument for argument in arguments if isinstance(argument, Settings | Stream | Record)]
-        return captions.resting_on(stored_table(file, lambda: compute(*arguments)), used)
+        return captions.resting_on(table, [table, *used])
 
     def _seeds(self, count: int, settings: Mapping[str, Any]) -> range:
         first = int(settings.get("seed", self.settings.seed))
