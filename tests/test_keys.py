@@ -41,9 +41,15 @@ class Base:
 @dataclasses.dataclass
 class Box(Base):
     size: int = 1
-BOX = Box(size=1)
+    @torch.no_grad()
+    def grown(self): return self.size
+BOX, bound = Box(size=1), Box(3).grown
+class Scaled:
+    def __init__(self, function, by): functools.update_wrapper(self, function).by = by
+    def __call__(self): return self.by
+scaled = Scaled(helper, 5)
 def compute():
-    used = NUMBER, sorted(WORDS), ARRAY, TENSOR, FRAME, BOX, features
+    used = NUMBER, sorted(WORDS), ARRAY, TENSOR, FRAME, BOX, features, bound, scaled
     return [used, helper(2), cached(), wrapped(), closure(), partial(0), np.sum([1])]
 """
 EDITS = [
@@ -51,6 +57,7 @@ EDITS = [
     *(('"x": [1]', '"x": [2]'), ("n, default=1", "n, default=2"), ("range(1)", "range(2)"), ("1 + 0", "1 + 1")),
     *(("1 - 0", "1 - 1"), ("enclosing(1)", "enclosing(2)"), ("default=-1", "default=-2"), ("level = 1", "level = 2")),
     *(("1 * 1", "1 * 2"), ("2 // 1", "2 // 2"), ("1 ** 1", "2 ** 1"), ("(size=1)", "(size=2)"), ("np.sum", "np.max")),
+    *(("Box(3)", "Box(4)"), ("helper, 5", "helper, 6")),
 ]
 
 

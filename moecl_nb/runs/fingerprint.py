@@ -13,7 +13,7 @@ from functools import cache, cached_property
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
-from types import CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -114,7 +114,11 @@ class _Walker(pickle.Pickler):
                 return [thing.func]
             case MappingProxyType():
                 return dict(thing)
-        return [type(thing), thing.__wrapped__] if callable(thing) and hasattr(thing, "__wrapped__") else None
+            case MethodType():
+                return thing.__self__, thing.__func__
+        if callable(thing) and hasattr(thing, "__wrapped__"):  # a decorator's object, which pickle would only name
+            return type(thing), thing.__wrapped__, _members(thing) if hasattr(thing, "__dict__") else None
+        return None
 
 
 def _file(text: str) -> bytes | None:
