@@ -5,7 +5,7 @@ images and texts on which the student must agree with it.
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, repeat
 from typing import Any
@@ -64,6 +64,13 @@ class Distiller(Baseline):
     def reads(self) -> set[str]:
         own = {"fine-tune": set(), "icarl": {"distillation", "memory"}}.get(self.settings.method, {"distillation"})
         return ADAPTING | {"smoothing", "consolidation"} | own
+
+    def inputs(self, images: Sequence[Source], rng: np.random.Generator | None = None) -> Inputs:
+        """Training a whole tower keeps five copies of its weights, which leaves less room for activations."""
+        inputs = super().inputs(images, rng)
+        if self.encoder.device.type == "cpu" and not self.encoder.image.below:
+            inputs.pass_size = max(1, inputs.pass_size // 2)
+        return inputs
 
     def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
         settings, logits = self.settings, self.encoder.logits
