@@ -89,7 +89,7 @@ class ExpertMixture(Mixture):
         """
         if top < 1:
             raise InputError(f"top counts the classes to show, so it must be at least 1, not {top}.")
-        chunks, tables, order = self.chunks(images, trained=True), [], np.argsort(self.values, kind="stable")
+        chunks, tables, order = self.chunks(images, trained=True), [], self._columns
         owners, classes = np.array([(t, c) for t, task in enumerate(self.tasks_, 1) for c in task.classes]).T
         for inputs in chunks:
             scores, groups, deferred = self.rule_.decide(self, inputs)

@@ -104,7 +104,7 @@ def test_a_login_node_without_a_gpu_sends_cuda_to_the_workers_alone(quick, colou
     monkeypatch.setattr(
         "submitit.SlurmExecutor._internal_process_submissions", lambda _, calls: sent.extend(calls) or []
     )
-    monkeypatch.setattr("moecl_nb.runs.cluster._queued", lambda workers: False)
+    monkeypatch.setattr("moecl_nb.report.cluster._queued", lambda workers: False)
     monkeypatch.setattr(reproduce, "reproduce", lambda configured, out: started.update(configured))
     settings = quick | {"device": "cuda", "streams": colours, "methods": "zero-shot"}
     arguments = command("reproduce", "cil", "--fan-out=slurm", "--out", tmp_path / "report", **settings)[3:]
@@ -121,7 +121,7 @@ def test_a_login_node_without_a_gpu_sends_cuda_to_the_workers_alone(quick, colou
 
 @needs_submitit
 def test_each_visible_gpu_gets_one_worker(monkeypatch):
-    from moecl_nb.runs import cluster
+    from moecl_nb.report import cluster
 
     monkeypatch.setattr(cluster, "pick_device", lambda name: torch.device("cuda" if name == "auto" else name))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")

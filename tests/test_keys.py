@@ -193,7 +193,7 @@ def test_random_flags_are_as_many_and_other_images(quick):
 def test_a_job_keeps_its_table_and_key_on_the_way_to_a_worker():
     import cloudpickle
 
-    import moecl_nb.runs.cluster  # noqa: F401
+    import moecl_nb.report.cluster  # noqa: F401
 
     cell = "import torch, pandas as pd\ndef compute(s, _): return pd.DataFrame({'n': torch.ones(len(s.classes))})"
     sent = replace(job("digits"), table=defined(cell))

@@ -120,8 +120,7 @@ def reproduce(
     if total := forecast.download_total(configured):
         print(total, file=sys.stderr)
     if fan_out:
-        from moecl_nb.report import plan
-        from moecl_nb.runs import cluster
+        from moecl_nb.report import cluster, plan
 
         if failures := cluster.fan_out(plan.jobs(configured), fan_out == "slurm", out):
             raise MoeclError(

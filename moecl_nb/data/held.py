@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import UserList
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,11 +27,8 @@ def as_sources(images: Iterable[Any]) -> list[Source]:
     given: Any = images.data if isinstance(images, UserList) else images
     kinds = _kinds(given)
     _refuse_others(given, kinds)
-    if "torch.Subset" in kinds and _indexed_by(given) == "torch":
-        whole = as_sources(given.dataset)
-        return [whole[i] for i in given.indices]
-    if "torch.ConcatDataset" in kinds and _indexed_by(given) == "torch":
-        return [source for part in given.datasets for source in as_sources(part)]
+    if (gathered := _from_parts(given, kinds, as_sources)) is not None:
+        return gathered
     if "datasets.Column" in kinds and "datasets.Dataset" in _kinds(given.source):
         return _from_hub(given.source, given.column_name)
     if "datasets.Dataset" in kinds:
@@ -51,11 +48,8 @@ def own_labels(images: Any) -> list[Any]:
     """The labels that a dataset holds: class names if it has them, and otherwise integers."""
     kinds = _kinds(images)
     _refuse_others(images, kinds)
-    if "torch.Subset" in kinds and _indexed_by(images) == "torch":
-        whole = own_labels(images.dataset)
-        return [whole[i] for i in images.indices]
-    if "torch.ConcatDataset" in kinds and _indexed_by(images) == "torch":
-        return [label for part in images.datasets for label in own_labels(part)]
+    if (gathered := _from_parts(images, kinds, own_labels)) is not None:
+        return gathered
     if "pandas.DataFrame" in kinds and columns_for("label", images.columns):
         return images[_column(images.columns, "label")].tolist()
     if not (_is_dataset(images) or isinstance(images, list | tuple)):
@@ -69,6 +63,16 @@ def own_labels(images: Any) -> list[Any]:
     numbered = all(isinstance(label, int) and 0 <= label < len(names) for label in labels)
     named = numbered and len(set(names)) == len(names) and stored in ([], labels)  # a transform may renumber them
     return [names[label] for label in labels] if named else labels
+
+
+def _from_parts(dataset: Any, kinds: set[str], read: Callable[[Any], list[Any]]) -> list[Any] | None:
+    """What `read` gives for a Subset or a ConcatDataset, from the datasets within. None for anything else."""
+    if "torch.Subset" in kinds and _indexed_by(dataset) == "torch":
+        whole = read(dataset.dataset)
+        return [whole[i] for i in dataset.indices]
+    if "torch.ConcatDataset" in kinds and _indexed_by(dataset) == "torch":
+        return [item for part in dataset.datasets for item in read(part)]
+    return None
 
 
 def _kinds(thing: Any) -> set[str]:

@@ -97,6 +97,11 @@ class Learner(ClassifierMixin, Saved, ABC):
             raise Unfitted
         return np.sort(self.values)
 
+    @property
+    def _columns(self) -> np.ndarray:
+        """Each of `classes_` as a position in `labels_`."""
+        return np.argsort(self.values, kind="stable")
+
     def fit(self, images: Iterable[Any], labels: Any = None, *, class_names: Names = None) -> Self:
         """Forget everything, then learn one task."""
         with self._all_or_nothing():
@@ -199,14 +204,14 @@ class Learner(ClassifierMixin, Saved, ABC):
     def predict_proba(self, images: Iterable[Any]) -> np.ndarray:
         """(images, classes_); each row sums to 1."""
         rows = [softmax(self.scores(inputs).astype(np.float64), axis=1) for inputs in self.chunks(images)]
-        return np.concatenate([np.empty((0, len(self.labels_))), *rows])[:, np.argsort(self.values, kind="stable")]
+        return np.concatenate([np.empty((0, len(self.labels_))), *rows])[:, self._columns]
 
     def predict(self, images: Iterable[Any]) -> np.ndarray:
         return self.values[self._best(images)]
 
     def _best(self, images: Iterable[Any]) -> np.ndarray:
         """Positions in `labels_`. A tie goes to the first of `classes_`."""
-        order = np.argsort(self.values, kind="stable")
+        order = self._columns
         best = [self.scores(inputs)[:, order].argmax(axis=1) for inputs in self.chunks(images)]
         return order[np.concatenate([np.empty(0, int), *best])]
 
@@ -235,6 +240,10 @@ class Learner(ClassifierMixin, Saved, ABC):
     def chunks(self, images: Iterable[Any], trained: bool = False) -> Iterator[Inputs]:
         if not (self.tasks_ if trained else self.labels_):
             raise Unfitted
+        return self.in_chunks(images)
+
+    def in_chunks(self, images: Iterable[Any]) -> Iterator[Inputs]:
+        """`chunks`, for a caller that needs no classes."""
         sources = as_sources(images)
         return (self.inputs(sources[start : start + CHUNK]) for start in range(0, len(sources), CHUNK))
 

@@ -1,1 +1,1 @@
-"""Running the notebooks through papermill, and the pages made from what they file."""
+"""Running the notebooks through papermill, their runs on a cluster, and the pages made from what they file."""

@@ -1,1 +1,1 @@
-"""A job, the loop that makes it, its record and metrics, and the cluster."""
+"""A job, the loop that makes it, and its record and metrics."""

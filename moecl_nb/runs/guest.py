@@ -15,11 +15,10 @@ import numpy as np
 
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.baselines.zero_shot import ZeroShot
-from moecl_nb.data.held import as_sources
 from moecl_nb.data.images import open_image
 from moecl_nb.data.tasks import Task
 from moecl_nb.errors import InputError, checked, located
-from moecl_nb.learning.learner import CHUNK, ENCODING, Learner
+from moecl_nb.learning.learner import ENCODING, Learner
 from moecl_nb.runs.fingerprint import is_users
 
 _in_run: ContextVar[dict[str, Any]] = ContextVar("in_run")  # the settings of the run that is calling a user's class
@@ -37,9 +36,7 @@ def features(images: Any, **settings: Any) -> np.ndarray:
 
     Within a run they are from the run's backbone. `settings` can name another `backbone`, `device` or `precision`.
     """
-    clip = ZeroShot(**_in_run.get({}) | settings)
-    sources = images.data if isinstance(images, Pictures) else as_sources(images)
-    chunks = (clip.inputs(sources[start : start + CHUNK]) for start in range(0, len(sources), CHUNK))
+    chunks = ZeroShot(**_in_run.get({}) | settings).in_chunks(images)
     return np.concatenate([inputs.frozen.cpu().numpy() for inputs in chunks] or [np.empty((0, 0), np.float32)])
 
 
