@@ -16,18 +16,31 @@ def test_a_shipped_run_keeps_its_predictions_and_can_be_made_again(quick, tmp_pa
     monkeypatch.setattr("subprocess.check_output", lambda *_, **__: "abc1234\n")
     monkeypatch.setattr(stored, "FOLDER", tmp_path / "shipped")
     job = Job("digits", 5, "moe-released", "demo", None, quick | {"stop_after": 3, "seed": 2})
-    stored.ship(job)
-    (run,), record = stored.load(), job.result()
+    stored.ship("trial", [job])
+    stored.ship("trial", [job])
+    (run,), record = stored.load("trial"), job.result()
     assert (run.about["commit"], run.about["seed"], run.about["full_data"]) == ("abc1234", 2, False)
     assert 100 * accuracy_score(run.labels, run.predicted[-1]) == pytest.approx(record.metrics["last"])
     assert ((run.predicted >= 0) == (run.tasks <= np.arange(3)[:, None])).all()
-    assert run.job(None).identity == job.identity
+    (again,) = stored.load("trial", rerun="True")
+    assert again.about == {key: value for key, value in run.about.items() if key != "commit"} | {
+        "settings": run.about["settings"] | {"device": "auto"}
+    }
+    assert "stored" in run.source.data and "stored" not in again.source.data
+
+
+def test_stored_runs_in_different_class_orders_list_the_same_images_alike(quick):
+    """Frozen CLIP's last answer for an image does not depend on the order."""
+    jobs = [Job("digits", 5, "zero-shot", "demo", None, quick | {"order_seed": order}) for order in (None, 1)]
+    one, other = map(stored.StoredRun.made_by, jobs)
+    assert (one.tasks != other.tasks).any() and 0 < one.right.mean() < 100
+    assert (one.right == other.right).all()
 
 
 def test_the_notebook_rescores_whole_test_sets_against_their_labels(tmp_path):
     assert cli("reproduce", "published-numbers", "--out", tmp_path / "report").returncode == 0
     table, rows = pd.read_csv(tmp_path / "report/tables/paper-scale.csv"), []
-    for run in stored.load():
+    for run in stored.load("published"):
         each, about = 100 // run.about["steps"], run.about
         assert (np.bincount(run.labels) == 100).all() and (run.labels // each == run.tasks).all()
         assert "dirty" not in about["commit"] and about["weights"] == "ViT-B-16-quickgelu/openai"
@@ -48,14 +61,14 @@ def made_up(method, profile, accuracies, seed=0):
     for step, accuracy in enumerate(accuracies, 1):
         seen = labels[: 1000 * step]
         predicted[step - 1, : len(seen)] = np.where(np.arange(len(seen)) < round(10 * step * accuracy), seen, 0)
-    about = stored.load()[0].about | {"method": method, "profile": profile, "steps": 10, "seed": seed}
+    about = stored.load("published")[0].about | {"method": method, "profile": profile, "steps": 10, "seed": seed}
     about["settings"] = about["settings"] | {"depth": 12 if profile == "paper" else 1}
     return stored.StoredRun(predicted, labels, labels // 10, about)
 
 
 def filed(runs, out, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(stored, "load", lambda: runs)
+        patch.setattr(stored, "load", lambda *_: runs)
         return cells("published-numbers", "scoring", out=out)["study"].entries
 
 

@@ -103,13 +103,12 @@ CLAIMS = {
 
 
 def bootstrap(*values: Any, statistic: Callable[..., Any] = np.nanmean, draws: int = 1000) -> Effect:
-    """Resample the seeds and the images of (seeds, images) arrays, all in the same way."""
+    """Resample each axis of (seeds, images) or (class orders, seeds, images) arrays, all arrays in the same way."""
     arrays, rng = np.broadcast_arrays(*map(np.atleast_2d, values)), np.random.default_rng(0)
-    seeds, images = arrays[0].shape
     resampled = []
     for _ in range(draws):
-        rows, columns = rng.integers(seeds, size=seeds), rng.integers(images, size=images)
-        resampled.append(statistic(*(array[rows][:, columns] for array in arrays)))
+        drawn = np.ix_(*(rng.integers(length, size=length) for length in arrays[0].shape))
+        resampled.append(statistic(*(array[drawn] for array in arrays)))
     return Effect(float(statistic(*arrays)), *map(float, np.nanpercentile(resampled, [2.5, 97.5])))
 
 
