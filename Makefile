@@ -17,11 +17,15 @@ test: .venv/installed
 	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && cp notebooks/*.ipynb "$$scratch" && \
 	MOECL_CACHE="$$scratch" $(PYTEST) --nbmake --nbmake-timeout=900 "$$scratch"/*.ipynb
 
-# Needs the datasets: set MOECL_DATA, or let them download.
+# Needs the datasets: set MOECL_DATA, or let them download. The second run rebuilds the pages on the new stored verdicts.
 figures: .venv/installed
 	$(BIN)/moecl-nb reproduce --profile laptop --out report
-	git ls-files -z figures/figures figures/tables | xargs -0 rm -f
+	cp report/tables/comparisons.csv moecl_nb/study/shipped
+	$(BIN)/moecl-nb reproduce start-here --profile laptop --out report
+	git ls-files -z figures/figures figures/tables figures/notebooks | xargs -0 rm -f
+	mkdir -p figures/figures figures/tables figures/notebooks
 	cp report/figures/*.png figures/figures && cp report/tables/*.csv figures/tables
+	cp report/notebooks/*.ipynb figures/notebooks
 	cp report/gallery.md figures/README.md
 
 # Torch chooses its own CUDA packages for each platform, so they stay out of the lock.

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -22,6 +23,7 @@ COLOURS = {"red": (200, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 200)}
 COLOURS |= {"yellow": (220, 220, 30), "white": (230, 230, 230), "black": (20, 20, 20)}
 TASKS = [("red", "green"), ("blue", "yellow"), ("white", "black")]
 DATA = os.environ.get("MOECL_DATA")
+CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 needs_data = pytest.mark.skipif(not DATA, reason="MOECL_DATA is not set")
 
 

@@ -24,6 +24,7 @@ from moecl_nb.data.downloads import CATALOGUE
 from moecl_nb.data.names import protocol
 from moecl_nb.errors import InputError, MissingError
 from moecl_nb.report import reproduce
+from moecl_nb.study.notebook import Study
 
 CUB, PETS = "Donghyun99/CUB-200-2011", "timm/oxford-iiit-pet"
 
@@ -244,11 +245,26 @@ def test_the_total_is_told_without_asking_a_server(hub, serve, tmp_path, tiny_cl
         return forecast.download_total(reproduce.configure(notebooks, profile, None, tmp_path / "report", settings))
 
     assert 10 < float(total([]).split(" GB")[0].split()[-1]) < 17
-    assert "up to 0.6 GB" in total(["method"], "demo") and not total(["method"], "demo", backbone=tiny_clip)
+    assert "up to 0.8 GB" in total(["method"], "demo") and total(["ablations"], "demo", backbone=tiny_clip)
+    assert not total(["breeds"], "demo", backbone=tiny_clip)
     assert total(["method"], backbone=tiny_clip) and not hub.fetched
     serve("cifar100", CIFAR)
     catalogue.load("cifar100", None)
     assert not total(["method", "temperature"], backbone=tiny_clip)
+
+
+@pytest.mark.parametrize("served", [True, False])
+def test_the_demo_downloads_its_cifar_or_says_that_it_takes_digits(served, hub, serve, tmp_path, capsys):
+    def first_stream():
+        return Study("02-cil", "demo", out=tmp_path / "report").need("cil")
+
+    if served:
+        serve("cifar100", CIFAR)
+    reproduce.fetch_demo_data(reproduce.configure(["breeds", "published-numbers"], "demo", None, tmp_path / "a", {}))
+    assert first_stream() == "digits 5" and not hub.fetched
+    reproduce.fetch_demo_data(reproduce.configure(["cil"], "demo", None, tmp_path / "a", {}))
+    assert first_stream() == ("cifar100-sample 5" if served else "digits 5")
+    assert ("will run on digits" in capsys.readouterr().err) != served
 
 
 def tar(files, mode="w:gz"):

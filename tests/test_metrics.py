@@ -10,7 +10,7 @@ from scipy import stats
 
 from moecl_nb.errors import InputError
 from moecl_nb.runs import metrics
-from moecl_nb.study.claims import CLAIMS, Effect, bootstrap
+from moecl_nb.study.claims import bootstrap
 from moecl_nb.study.published import NUMBERS
 
 # Quoted from alforhad/MoE-Confidence: CIFAR-100 in 10 steps.
@@ -88,22 +88,7 @@ def test_the_bootstrap_matches_scipy_and_widens_with_seed_noise():
     assert seeds.value == pytest.approx(ours.value) and seeds.high - seeds.low > 2 * (ours.high - ours.low)
 
 
-@pytest.mark.parametrize(
-    ("claim", "interval", "verdict"),
-    [
-        ("tau helps", (0.1, 2), "holds"),
-        ("tau helps", (-0.2, 0.4), "does not hold"),
-        ("tau helps", (-0.2, 0.9), "inconclusive"),
-        ("variance", (-0.2, 0.4), "inconclusive"),
-        ("percentiles", (-0.9, 0.9), "holds"),
-        ("percentiles", (0.5, 1.5), "inconclusive"),
-        ("percentiles", (-3, -1.2), "does not hold"),
-    ],
-)
-def test_verdicts(claim, interval, verdict):
-    assert CLAIMS[claim].verdict(Effect(np.mean(interval), *interval)) == verdict
-
-
-def test_a_claim_is_as_weak_as_its_weakest_comparison():
-    effects = {"a": Effect(3, 2, 4), "b": Effect(0.1, -0.2, 0.4), "c": Effect(-1, -4, 2)}
-    assert CLAIMS["tau peaks"].weakest(effects) == "b"
+def test_the_bootstrap_widens_with_noise_between_class_orders():
+    values = np.random.default_rng(0).normal(1, 10, (1, 4, 500)).repeat(3, axis=0)
+    plain, ordered = bootstrap(values), bootstrap(values + np.reshape([-3, 0, 3], (3, 1, 1)))
+    assert ordered.value == pytest.approx(plain.value) and ordered.high - ordered.low > 2 * (plain.high - plain.low)

@@ -43,11 +43,12 @@ def test_the_diagram_is_in_the_map_and_the_gallery(tmp_path):
     study.answer()
     pages.write(tmp_path)
     gallery = (tmp_path / "gallery.md").read_text("utf-8")
-    assert "| Figure 2 | [method](figures/method.png)" in gallery and "![method](figures/method.png)" in gallery
+    assert "| Figure 2 | [method](#figure-method)" in gallery and "![method](figures/method.png)" in gallery
     assert {file.suffix for file in (tmp_path / "figures").glob("method.*")} == {".svg", ".png", ".pdf"}
 
 
-def test_a_users_class_stands_beside_ours_in_the_three_comparisons(quick, tmp_path):
+def test_a_users_class_stands_beside_ours_in_the_three_comparisons(quick, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     (file := tmp_path / "my.py").write_text(MINE)
     out = tmp_path / "report"
     result = cli("reproduce", "cil", "breeds", "xtail", "--out", out, **quick, methods=f"lda, {file}:Mine")

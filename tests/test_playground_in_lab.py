@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -10,11 +9,10 @@ from contextlib import contextmanager, suppress
 import nbformat
 import psutil
 import pytest
-from conftest import command
+from conftest import CHROMIUM, command
 
 from moecl_nb.report import notebooks
 
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no Chromium on the PATH")
 
 WINDOW = {"width": 1366, "height": 768}

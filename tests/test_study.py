@@ -23,7 +23,7 @@ SHIPPED = notebooks.find([])
 
 
 def test_every_table_figure_and_claim_of_the_paper_has_a_notebook():
-    assert set().union(*map(notebooks.items_made, SHIPPED)) == set(ITEMS) and len(ITEMS) == 30
+    assert set().union(*map(notebooks.items_made, SHIPPED)) == set(ITEMS) and len(ITEMS) == 19 + 11 + 4
     for key, claim in CLAIMS.items():
         code = "".join(cell.source for cell in notebooks.read(*notebooks.find([claim.notebook])).cells)
         assert ("judge_rivals" if claim.text.startswith("Beats") else f'"{key}"') in code

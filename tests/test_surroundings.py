@@ -40,9 +40,12 @@ def stale_kernel(tmp_path, monkeypatch):
 
 
 def test_a_notebook_at_an_odd_path_runs_in_our_python(tmp_path, stale_kernel):
-    path, out = write_notebook(tmp_path / ODD / f"{ODD}.ipynb", "import sys; print(sys.prefix)"), tmp_path / ODD / ODD
+    path, out = (
+        write_notebook(tmp_path / ODD / f"{ODD}.ipynb", "import sys; print(sys.prefix.encode().hex())"),
+        tmp_path / ODD / ODD,
+    )
     assert reproduce.reproduce(reproduce.configure([str(path)], "demo", None, out, {}), out) == []
-    assert notebooks.read(out / "notebooks" / path.name).cells[-1].outputs[0].text.strip() == sys.prefix
+    assert notebooks.read(out / "notebooks" / path.name).cells[-1].outputs[0].text.strip() == sys.prefix.encode().hex()
     assert os.environ["JUPYTER_PATH"] == str(tmp_path / "jupyter")
 
 
@@ -54,22 +57,29 @@ def test_lab_offers_our_python(tmp_path, stale_kernel, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send Ctrl-C to one process")
-def test_ctrl_c_stops_reproduce_and_its_kernel_without_a_traceback(tmp_path):
+@pytest.mark.parametrize("count", [1, 3])
+def test_ctrl_c_stops_reproduce_and_its_kernels_without_a_traceback(count, tmp_path, monkeypatch):
     import psutil
 
-    started = tmp_path / "started"
-    path = write_notebook(tmp_path / "slow.ipynb", f"import time; open({str(started)!r}, 'w'); time.sleep(300)")
-    words = command("reproduce", path, "--out", tmp_path / "report")
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    started, at_once = [tmp_path / f"started-{n}" for n in range(count)], min(count, 2, os.cpu_count())
+    paths = [
+        write_notebook(tmp_path / f"slow{n}.ipynb", f"import time; open({str(file)!r}, 'w'); time.sleep(300)")
+        for n, file in enumerate(started)
+    ]
+    words = command("reproduce", *paths, "--out", tmp_path / "report")
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children ignore it
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
         signal.signal(signal.SIGINT, inherited)
-        while not started.exists():
+        while not all(file.exists() for file in started[:at_once]):
             assert process.poll() is None
             time.sleep(0.05)
         kernels = psutil.Process(process.pid).children()
         process.send_signal(signal.SIGINT)
         said = process.communicate(timeout=60)[1]
-    assert (process.returncode, said) == (130, "[1/1] slow\n")
+    assert process.returncode == 130 and sorted(said.splitlines()) == [
+        f"[{n + 1}/{count}] slow{n}" for n in range(at_once)
+    ]
     assert kernels and not any(kernel.is_running() for kernel in kernels)
 
 

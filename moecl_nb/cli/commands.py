@@ -119,6 +119,7 @@ def reproduce(
         return
     if total := forecast.download_total(configured):
         print(total, file=sys.stderr)
+    suite.fetch_demo_data(configured)
     if fan_out:
         from moecl_nb.report import cluster, plan
 

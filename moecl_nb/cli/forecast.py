@@ -14,7 +14,7 @@ from moecl_nb.backbone.weights import find_weights, forms, hub_file
 from moecl_nb.data import catalogue
 from moecl_nb.data.benchmarks import BENCHMARKS
 from moecl_nb.data.downloads import Download
-from moecl_nb.report import notebooks, plan
+from moecl_nb.report import notebooks, plan, reproduce
 from moecl_nb.runs.estimate import Work, duration, trained_part, unit_costs, work
 from moecl_nb.runs.job import Job
 from moecl_nb.study.suite import STREAMS
@@ -48,7 +48,7 @@ def times(jobs: Sequence[Job], device: str) -> tuple[dict[Job, float], float]:
 def downloads(jobs: Sequence[Job], configured: notebooks.Configured) -> list[Download]:
     """The datasets and weights that are not on this machine."""
     jobs = [*jobs, *(_like_a_run(path.stem, given) for path, given in configured.items() if path.stem in WITHOUT_RUNS)]
-    needed = [download for job in jobs for download in job.pending]
+    needed = [download for job in jobs for download in job.pending] + reproduce.demo_downloads(configured)
     for backbone in dict.fromkeys(job.settings.backbone for job in jobs):
         if (file := hub_file(backbone)) and _absent(*file):
             size = sum(tensor.nbytes for tensor in find_weights(backbone).skeleton().parameters())

@@ -18,6 +18,8 @@ XTAIL = [
     *("aircraft", "caltech101", "cifar100", "dtd", "eurosat", "flowers102"),
     *("food101", "mnist", "oxford-pets", "stanford-cars", "sun397"),
 ]
+STAND_INS = ("cifar100-sample", "tiny-entity", "xtail-sample")
+SAMPLED_CLASSES = 20  # cifar100-sample has the first classes of the published order
 DIGIT_GROUPS = {"chalk": "012", "ink": "345", "neon": "6789"}
 
 
@@ -32,6 +34,7 @@ BENCHMARKS = {
     "digits-parity": Benchmark("subpopulation", 3, []),
     "digits-styles": Benchmark("cross-domain", 3, []),
     **{name: Benchmark("cil", 10, [name]) for name in [*XTAIL, "tiny-imagenet", "imagenet-r", "imagenet-a", "cub200"]},
+    "cifar100-sample": Benchmark("cil", 5, ["cifar100"]),
     "entity13": Benchmark("subpopulation", 5, ["imagenet"]),
     "entity30": Benchmark("subpopulation", 4, ["imagenet"]),
     "tiny-entity": Benchmark("subpopulation", 4, ["tiny-imagenet"]),
@@ -92,7 +95,7 @@ def published_size(name: str, steps: int | None, settings: Settings) -> tuple[in
         rows = np.multiply(entry["rows"], [0.8, 0.2] if len(entry["rows"]) == 1 else 1)
         each = np.minimum(rows / entry["classes"], [settings.shots or np.inf, settings.test_shots or np.inf])
         members = protocol(name).get("superclasses", {}).values()
-        images += each * (sum(map(len, members)) or entry["classes"])
+        images += each * (SAMPLED_CLASSES if name == "cifar100-sample" else sum(map(len, members)) or entry["classes"])
     base_task = kind == "subpopulation" or name == "tiny-imagenet"
     return (steps or default) + base_task, int(images[0]), int(images[1])
 
@@ -125,10 +128,8 @@ def _class_incremental(request: _Request) -> list[_Step]:
     if name == "digits":
         dataset, template = request.sample(digits.load()), digits.TEMPLATE
     elif name in BENCHMARKS:
-        dataset, template = (
-            request.load(name),
-            CATALOGUE[name].get("cil_template", CATALOGUE[name]["template"]),
-        )
+        (name,) = BENCHMARKS[name].datasets
+        dataset, template = request.load(name), CATALOGUE[name].get("cil_template", CATALOGUE[name]["template"])
     else:
         dataset, name = request.sample(catalogue.load_own(Path(name))), "folder"
     labels = _labels(name, dataset.classes, request.template or template)
@@ -136,11 +137,12 @@ def _class_incremental(request: _Request) -> list[_Step]:
         prompt = request.template or template or ""
         labels = {key: label._replace(prompt=prompt.replace("{}", label.name)) for key, label in labels.items()}
     order = dataset.classes if name == "digits" else order
+    order = order[:SAMPLED_CLASSES] if order and request.name == "cifar100-sample" else order
     if not order or request.order_seed is not None:
         order = request.shuffler().permutation(order or dataset.classes).tolist()
     base = [order[:100]] if name == "tiny-imagenet" else []
     rest = order[100:] if base else order
-    steps = request.steps or min(BENCHMARKS[name].steps if name in BENCHMARKS else 10, max(1, len(rest) // 2))
+    steps = request.steps or min(BENCHMARKS[request.name].steps if name in BENCHMARKS else 10, max(1, len(rest) // 2))
     if steps > len(rest):
         raise InputError(f"{len(rest)} classes cannot fill {steps} steps. Ask for at most {len(rest)}.")
     groups = base + [group.tolist() for group in np.array_split(rest, steps)]
@@ -216,5 +218,5 @@ def _stream(name: str, kind: Kind, steps: list[_Step]) -> Stream:
         test += rows
     images, targets, owners = zip(*test, strict=True)
     origin = "; ".join(dict.fromkeys(step.dataset.origin for step in steps))
-    complete = all(step.dataset.complete for step in steps) and name not in ("tiny-entity", "xtail-sample")
+    complete = all(step.dataset.complete for step in steps) and name not in STAND_INS
     return Stream(name, kind, tasks, Task(list(images), np.array(targets), classes), np.array(owners), origin, complete)

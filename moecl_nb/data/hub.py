@@ -79,7 +79,7 @@ class Repository:
         from huggingface_hub import HfApi
 
         if not self._listing_file.exists():
-            info = HfApi().dataset_info(self.name, files_metadata=True, timeout=30)
+            info = HfApi().dataset_info(self.name, files_metadata=True, timeout=(3, 10))  # type: ignore[arg-type]
             sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
             if absent := [split for split in self.splits if not _shard_names(sizes, split)]:
                 raise FileNotFoundError(f"it has no Parquet files for its {absent[0]} split")

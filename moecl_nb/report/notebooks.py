@@ -41,10 +41,20 @@ def title(path: Path) -> str:
     return read(path).cells[0].source.splitlines()[0].lstrip("# ")
 
 
+def _in_code(pattern: str, path: Path) -> set[str]:
+    return {
+        found for cell in read(path).cells if cell.cell_type == "code" for found in re.findall(pattern, cell.source)
+    }
+
+
 def items_made(path: Path) -> set[str]:
     """The paper's tables and figures that a notebook's code names."""
-    code = "\n".join(cell.source for cell in read(path).cells if cell.cell_type == "code")
-    return set(re.findall(r'"((?:Table|Figure) \d+)"', code))
+    return _in_code(r'"((?:Table|Figure|DIA Table) \d+)"', path)
+
+
+def parts_run(path: Path) -> set[str]:
+    """The parts of the suite whose streams a notebook asks for."""
+    return _in_code(r'study\.(?:need|streams)\("([\w-]+)"', path)
 
 
 def _sources(notebook: Any) -> str:
@@ -84,13 +94,13 @@ def copy_to(folder: Path) -> None:
 
 
 @contextmanager
-def own_kernel() -> Iterator[None]:
+def own_kernel(threads: int | None = None) -> Iterator[None]:
     """Meanwhile Jupyter's `python3` is this Python, whatever other environment has registered that name."""
     from ipykernel.kernelspec import write_kernel_spec
 
-    before = os.environ.get("JUPYTER_PATH")
+    before, limit = os.environ.get("JUPYTER_PATH"), {"OMP_NUM_THREADS": str(threads)} if threads else {}
     with tempfile.TemporaryDirectory() as folder:
-        write_kernel_spec(Path(folder, "kernels", "python3"))
+        write_kernel_spec(Path(folder, "kernels", "python3"), {"env": limit})
         os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [folder, before]))
         try:
             yield

@@ -9,6 +9,7 @@ from moecl_nb.backbone.weights import backbone_id
 from moecl_nb.data.tasks import Stream
 from moecl_nb.runs.record import Record
 from moecl_nb.settings import Settings
+from moecl_nb.study.text import in_words, spelt_out
 
 
 class Source(NamedTuple):
@@ -25,11 +26,11 @@ def sources(runs: Any) -> Iterator[Source]:
         case Record():
             changed = runs.settings.model_dump(include=set(runs.changed) - {"seed", "backbone", "depth", "device"})
             (model,), (data,) = sources(runs.settings), sources(runs.stream)
-            yield Source(model.model, data.data, tuple(f"{name}={value}" for name, value in changed.items()))
+            yield Source(model.model, data.data, tuple(in_words(f"{name}={value}") for name, value in changed.items()))
         case Settings():
             yield Source(model=f"{runs.profile} profile: {backbone_id(runs.backbone)}, depth {runs.depth}")
         case Stream():
-            yield Source(data=f"{runs.name} ({'in full' if runs.complete else 'a sample'})")
+            yield Source(data=f"{spelt_out(runs.name)} ({'in full' if runs.complete else 'a sample'})")
         case str():
             yield Source(data=runs)
         case pd.DataFrame():

@@ -1,7 +1,9 @@
-"""The paper's empirical claims, our effect for each with its interval, and the rule that gives a verdict."""
+"""The paper's empirical claims, and how an effect and its interval are measured. `verdicts` judges them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import tomllib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -10,16 +12,6 @@ from moecl_nb.study.published import NUMBERS
 
 if TYPE_CHECKING:
     from moecl_nb.runs.record import Record
-
-SMALL, ALIKE = 0.5, 1.0  # accuracy points
-RULE = (
-    "Each effect has a 95% paired bootstrap interval over seeds and test images. A claim of a gain holds if the "
-    f"interval is above 0; otherwise it does not hold if the interval is below {SMALL} points (below 0, for effects "
-    f"that are not accuracies). A claim of likeness holds if the interval is within ±{ALIKE:g} point, and does not "
-    "hold if it is wholly outside. Anything else is inconclusive. A claim of several comparisons takes the verdict "
-    "of its weakest, which is the one shown. Verdicts are for this profile: a null at depth 1 does not refute depth 12."
-)
-VERDICTS = ["does not hold", "inconclusive", "holds"]
 
 
 class Effect(NamedTuple):
@@ -32,74 +24,42 @@ class Effect(NamedTuple):
 
 
 class Claim(NamedTuple):
+    question: str
     text: str
+    short: str
     published: str
     notebook: str
-    rule: str = "gain"  # or "alike"
+    rule: Literal["gain", "no gain", "alike"] = "gain"
     unit: str = "points"
 
-    def verdict(self, effect: Effect) -> str:
-        if self.rule == "alike":
-            holds, fails = effect.low > -ALIKE and effect.high < ALIKE, effect.low > ALIKE or effect.high < -ALIKE
-        else:
-            holds, fails = effect.low > 0, effect.high < (SMALL if self.unit == "points" else 0)
-        return "holds" if holds else "does not hold" if fails else "inconclusive"
 
-    def weakest(self, effects: Mapping[str, Effect]) -> str:
-        def strength(name: str) -> tuple[int, float]:
-            value = effects[name].value
-            return VERDICTS.index(self.verdict(effects[name])), -abs(value) if self.rule == "alike" else value
-
-        return min(effects, key=strength)
+def quoted_lead(table: str, first: str, second: str, metric: str = "last") -> float | None:
+    """By how much the paper has one row above another, if it prints both."""
+    rows = NUMBERS.get(table, {})
+    return round(rows[first][metric] - rows[second][metric], 2) if {first, second} <= rows.keys() else None
 
 
-def _against_rivals(kind: str, title: str, benchmarks: tuple[str, ...], notebook: str) -> dict[str, Claim]:
-    metric, gaps = metrics.HEADLINES[kind], dict[str, list[float]]()
-    for name, rows in NUMBERS.items():
-        for rival in rows if name.startswith(benchmarks) else []:
+def _against_rivals(kind: str, title: str, benchmarks: list[str]) -> Iterator[tuple[str, dict[str, str]]]:
+    metric, leads = metrics.HEADLINES[kind], dict[str, list[Any]]()
+    for stream, rows in NUMBERS.items():
+        for rival in rows if stream.startswith(tuple(benchmarks)) else []:
             if rival not in ("moe-released", "UCIR", "DyTox"):  # the last two do not use CLIP, and are not rerun
-                gaps.setdefault(rival, []).append(rows["moe-released"][metric] - rows[rival][metric])
-    return {
-        f"{kind} {rival}": Claim(
-            f"Beats {rival} on {title} ({metric.title()})",
-            " to ".join(dict.fromkeys(f"{gap:+.1f}" for gap in (min(values), max(values)))),
-            notebook,
-        )
-        for rival, values in gaps.items()
-    }
+                leads.setdefault(rival, []).append(quoted_lead(stream, "moe-released", rival, metric))
+    for rival, values in leads.items():
+        published = " to ".join(dict.fromkeys(f"{lead:+.1f}" for lead in (min(values), max(values))))
+        text = f"Beats {rival} on {title} ({metric.title()})"
+        yield f"{kind} {rival}", {"text": text, "short": rival, "published": published}
 
 
-CLAIMS = {
-    "tau helps": Claim("Temperature helps: τ = 0.8 over τ = 1 (Last)", "+2.7", "05-ablations"),
-    "tau peaks": Claim("Accuracy peaks at τ = 0.8 (Last)", "+0.9 over the next best", "05-ablations"),
-    "md helps": Claim("Mahalanobis weights help CIL (Last)", "+2.1", "05-ablations"),
-    "md leaves til": Claim("The weights leave TIL alone (true by construction)", "0.0", "05-ablations", "alike"),
-    "task id": Claim("Temperature and weights together give the best task ID", "shown in Figure 7", "08-task-id"),
-    "zeta peaks": Claim("Accuracy peaks at ζ = 0.01 (Last)", "+1.6 over the next best", "05-ablations"),
-    "percentiles": Claim("Percentiles 80 to 95 are alike (Last)", "within 0.4", "05-ablations", "alike"),
-    "per class": Claim("Per-class Gaussians add nothing (Last)", "-1.2", "05-ablations", "alike"),
-    "router": Claim(
-        "The distance is cheaper than a router",
-        "131 times in time, 6.3 in memory",
-        "05-ablations",
-        unit="in log₂ of the ratio",
-    ),
-    "variance": Claim(
-        "Temperature shrinks the tail of the predictive variance", "shown in Figure 8", "07-variance", unit="%"
-    ),
-    "gap": Claim(
-        "The new expert is surer of flagged images than the last one (Eq. 6)", "above 0", "06-temperature", unit="%"
-    ),
-    "resnet": Claim("The lead over moe-adapters carries to a ResNet (Last)", "+9.4", "05-ablations"),
-    "language": Claim("Language defeats the colour shortcut", "+50.6 over ResNet-50", "09-colorized-mnist"),
-    **_against_rivals("cil", "CIL", ("cifar100", "tiny-imagenet", "imagenet-r"), "02-cil"),
-    **_against_rivals("subpopulation", "subpopulations", ("entity",), "03-breeds"),
-    **_against_rivals("cross-domain", "many domains", ("xtail",), "04-xtail"),
-    "dia beats rapf": Claim("DIA beats rapf, on another backbone (Last)", "+11.3 on CIFAR-100", "13-dia"),
-    "dia placement": Claim("DIA is better beside the MLP than the attention (Last)", "+0.5 to +4.4", "13-dia"),
-    "dia rank": Claim("DIA's ranks 8 and 64 are alike (Last)", "-1.8 to +0.5", "13-dia", "alike"),
-    "dia pfr": Claim("DIA's PFR beats SDC and LDC (Last)", "+1.7 to +3.9", "13-dia"),
-}
+def _claims() -> Iterator[tuple[str, Claim]]:
+    for question, claims in tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8")).items():
+        for name, fields in claims.items():
+            rivals = fields.pop("rivals", None)
+            for key, words in _against_rivals(name, **rivals) if rivals else [(name, {})]:
+                yield key, Claim(question, **fields | words)
+
+
+CLAIMS = dict(_claims())
 
 
 def bootstrap(*values: Any, statistic: Callable[..., Any] = np.nanmean, draws: int = 1000) -> Effect:

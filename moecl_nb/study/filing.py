@@ -3,7 +3,7 @@
 import io
 import json
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,10 @@ import pandas as pd
 from IPython.display import HTML, SVG, Image
 from matplotlib.figure import Figure
 
-from moecl_nb.runs.record import Record
 from moecl_nb.study import captions, text
-from moecl_nb.study.claims import CLAIMS, Effect, gain
+from moecl_nb.study.claims import CLAIMS
 from moecl_nb.study.report_folder import report_folder
+from moecl_nb.study.verdicts import Comparison, Finding
 
 
 class Filing:
@@ -57,22 +57,21 @@ class Filing:
         self._file(f"figure-{name}", name=name, kind="figure", caption=caption, of=list(of))
         return SVG(svg.read_bytes())
 
-    def claim(self, key: str, effects: Mapping[str, Effect]) -> None:
-        """Judge one of the paper's claims on these comparisons."""
-        claim = CLAIMS[key]
-        name = claim.weakest(effects)
-        verdict, ours = claim.verdict(effects[name]), f"{effects[name]} {claim.unit} ({name})"
-        self._file(key, kind="claim", verdict=verdict, ours=ours, profile=self.profile)
+    def claim(self, key: str, comparisons: Iterable[Comparison], behind: str, stored_at: str = "") -> None:
+        """Judge one of the paper's claims. `behind` is what shows the evidence, as "table-NAME" or "figure-NAME".
 
-    def judge_rivals(self, results: Mapping[str, Mapping[str, Sequence[Record]]]) -> None:
-        """Does moe-released beat each rival, on every stream that both ran?"""
-        effects: dict[str, dict[str, Effect]] = {}
-        for stream, runs in results.items():
-            for rival in runs if "moe-released" in runs else []:
-                if (key := f"{runs[rival][0].stream.kind} {rival}") in CLAIMS:
-                    effects.setdefault(key, {})[stream] = gain(runs["moe-released"], runs[rival])
-        for key, comparisons in effects.items():
-            self.claim(key, comparisons)
+        Comparisons of shipped runs give the profile that they were `stored_at`.
+        """
+        finding = Finding(key, tuple(comparisons), behind, stored_at or self.profile, bool(stored_at))
+        self._file(f"{key} by {behind}", kind="finding", rows=finding.rows())
+
+    def note(self, claim: str, words: str, behind: str) -> None:
+        """What is true by construction gets no verdict. It is shown under the same question as `claim`."""
+        self._file(f"note on {behind}", kind="note", question=CLAIMS[claim].question, text=words, behind=behind)
+
+    def reproduced(self, *sentences: str) -> None:
+        """How published numbers came out, for the report's first screen."""
+        self._file("reproduced", kind="reproduced", sentences=list(sentences))
 
     def not_run(self, of: Sequence[str], reason: str) -> None:
         self._file(f"not run: {reason}", kind="skipped", of=list(of), text=reason)
@@ -83,12 +82,8 @@ class Filing:
 
     def answer(self, *findings: str) -> Any:
         """The notebook's conclusion: its findings, then its verdicts."""
-        verdicts = [
-            f"{CLAIMS[key].text}: {entry['verdict']} at this profile. "
-            f"Ours {entry['ours']}; quoted {CLAIMS[key].published}."
-            for key, entry in self.entries.items()
-            if entry["kind"] == "claim"
-        ]
+        filed = (Finding.of(entry["rows"]) for entry in self.entries.values() if entry["kind"] == "finding")
+        verdicts = [*map(str, filed), *(entry["text"] for entry in self.entries.values() if entry["kind"] == "note")]
         self._file("answer", kind="answer", findings=list(findings))
         return HTML(text.bullets([*findings, *verdicts, f"{text.versions()}."]))
 

@@ -1,7 +1,7 @@
 """A notebook's assistant: it fetches runs at a profile, and files what the notebook makes of them."""
 
 import ast
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
@@ -19,11 +19,13 @@ from moecl_nb.runs.fingerprint import fingerprint
 from moecl_nb.runs.job import Job, stored_table
 from moecl_nb.runs.methods import Method, method_name
 from moecl_nb.runs.record import Record
-from moecl_nb.settings import METHODS, Settings
-from moecl_nb.study import captions, suite, text
+from moecl_nb.settings import Settings
+from moecl_nb.study import captions, suite, text, verdicts
+from moecl_nb.study.claims import CLAIMS
 from moecl_nb.study.filing import Filing
 
 Runs = list[Record]  # one for each seed
+Compared = Mapping[str, Mapping[str, Runs]]  # by stream and method
 PLAN: ContextVar[dict[str, Job] | None] = ContextVar("plan", default=None)  # while set, jobs go here and are not run
 
 
@@ -43,7 +45,9 @@ class Study(Filing):
         self.data, self.overrides = data or None, dict(settings or {})
         self.settings = Settings.resolve("moe-released", profile, **self.overrides)
         self.seeds, self._seeds_asked = int(seeds) or suite.SEEDS[profile], int(seeds)
-        self._file("versions", kind="setup", text=repr(self))
+        self.on_digits = suite.on_digits(profile, self.data)
+        about = {"profile": profile, "seeds": self.seeds, "digits": self.on_digits}
+        self._file("versions", kind="setup", text=repr(self), **about)
 
     def __repr__(self) -> str:
         return ", ".join([captions.setup(self.settings), *(f"{key}={value}" for key, value in self.overrides.items())])
@@ -52,7 +56,7 @@ class Study(Filing):
         """The profile's streams whose data can be had, or those `named`, as in "cifar100 10, imagenet-r"."""
         extra = [s for s in suite.IF_SUPPLIED.get((part, self.profile), []) if supplied(s.split()[0], self.data)]
         available = []
-        for stream in text.listed(named) or suite.STREAMS[part][self.profile] + extra:
+        for stream in text.listed(named) or suite.streams(part, self.profile, self.data) + extra:
             stream = f"{stream} {BENCHMARKS[stream].steps}" if stream in BENCHMARKS else stream
             try:
                 available.append(self.need(part, stream))
@@ -62,7 +66,7 @@ class Study(Filing):
 
     def need(self, part: str, named: str = "") -> str:
         """The one stream without which a notebook has nothing to say. A plan assumes that its data can be had."""
-        stream = named or suite.STREAMS[part][self.profile][0]
+        stream = named or suite.streams(part, self.profile, self.data)[0]
         if PLAN.get() is None:
             self.job(stream).stream()
         return stream
@@ -89,10 +93,7 @@ class Study(Filing):
         return [job.result() for job in jobs]
 
     def compare(self, streams: Sequence[str], methods: Method | Sequence[Method] = "all") -> dict[str, dict[str, Runs]]:
-        """Runs by stream and method. `methods` is "all", "paper" (no rivals), or a list of names and classes.
-
-        To keep a laptop within three hours, rivals get one seed on the streams after the first.
-        """
+        """Runs by stream and method. `methods` is "all", "paper" (no rivals), or a list of names and classes."""
         streams = [streams] if isinstance(streams, str) else streams
         asked = (
             text.listed(methods) if isinstance(methods, str) else [methods] if isinstance(methods, type) else methods
@@ -104,13 +105,29 @@ class Study(Filing):
             groups: dict[Method, Sequence[Method]] = {"paper": ["moe-released", "moe", "zero-shot"]}
             groups["all"] = [*suite.OURS, "zero-shot", *suite.rivals(str(stream))]
             for method in (method for name in asked for method in groups.get(name, [name])):
-                is_rival = method in METHODS and method not in suite.OURS
-                once = is_rival and self.profile != "paper" and stream != streams[0]
                 try:
-                    results[stream][method_name(method)] = self.runs(stream, method, seeds=int(once))
+                    results[stream][method_name(method)] = self.runs(stream, method)
                 except MissingError as error:
                     self.missing(f"{method_name(method)} on {stream}", error)
         return results
+
+    def claim(self, key: str, comparisons: Iterable[verdicts.Comparison], behind: str, stored_at: str = "") -> None:
+        if self.on_digits and not stored_at:
+            comparisons = (comparison._replace(obstacle=verdicts.DIGITS) for comparison in comparisons)
+        super().claim(key, comparisons, behind, stored_at)
+
+    def judge_rivals(self, results: Compared, smaller: Compared | None = None) -> None:
+        """Does moe-released beat each rival, on each stream that both ran? `smaller` has rivals with less memory."""
+        found: dict[str, list[verdicts.Comparison]] = {}
+        for stream, runs in results.items():
+            for rival in runs if "moe-released" in runs else []:
+                if (key := f"{runs[rival][0].stream.kind} {rival}") in CLAIMS:
+                    frozen = runs.get("zero-shot") or self.runs(stream, "zero-shot")
+                    cut = (smaller or {}).get(stream, {}).get(rival)
+                    against = verdicts.against_rival(stream, runs["moe-released"], runs[rival], frozen, cut)
+                    found.setdefault(key, []).extend(against)
+        for key, comparisons in found.items():
+            self.claim(key, comparisons, f"table-{CLAIMS[key].notebook[3:]}")  # its notebook's main table
 
     def per_seed(
         self, compute: Callable[..., Any], stream: str, *arguments: Any, method: str = "moe-released", seeds: int = 0

@@ -20,6 +20,7 @@ sns.set_theme(
     "paper", "whitegrid", "colorblind", rc={"grid.color": "0.92", "axes.edgecolor": "0.6", "legend.frameon": False}
 )
 BLUE, ORANGE, GREEN, RED, *_ = sns.color_palette("colorblind")
+NAMED_RIVALS, GREYED = 4, {"color": "0.75", "linewidth": 0.8, "zorder": 1}
 
 _MAIN = {"moe-released": BLUE, "moe": ORANGE, "moe-plus": "#A50F15", "zero-shot": "black"}
 _OWN = ["#029E73", "#CC78BC", "#56B4E9", "#CA9161", "#5D3A9B"]
@@ -95,15 +96,25 @@ def band(axes: Axes, x: Any, rows: Any, label: str, **look: Any) -> None:
     sns.lineplot(x=x, y=y, errorbar=("pi", 100), sort=False, label=label, legend=False, ax=axes, **look)
 
 
+def _worth_naming(compared: Mapping[str, Mapping[str, Runs]]) -> set[str]:
+    """All but the weaker rivals, by their accuracy on the first stream that has them."""
+    last = {
+        method: runs[0].correct[-1].mean() for own in reversed(list(compared.values())) for method, runs in own.items()
+    }
+    rivals = sorted((method for method in last if method in _RIVALS), key=last.__getitem__)
+    return set(last) - set(rivals[:-NAMED_RIVALS])
+
+
 def curves(compared: Mapping[str, Mapping[str, Runs]], parts: Sequence[str] = ("pooled",)) -> Figure:
     """Accuracy after each step: "pooled" over all images so far, or over "seen" or "unseen" tasks."""
-    panels = [(stream, part) for stream in compared for part in parts]
+    panels, named = [(stream, part) for stream in compared for part in parts], _worth_naming(compared)
     figure, axes = grid(len(panels), 3 if len(parts) == 1 else len(parts), (3.8, 3.1))
     for panel, (stream, part) in zip(axes, panels, strict=True):
         for method, records in compared[stream].items():
             rows = [metrics.curves(record.matrix, record.sizes)[part] for record in records]
             first = 0 if records[0].stream.kind == "subpopulation" else 1
-            band(panel, np.arange(len(rows[0])) + first, rows, method, **style(method))
+            label, look = (method, style(method)) if method in named else ("other rivals", GREYED)
+            band(panel, np.arange(len(rows[0])) + first, rows, label, **look)
         what = "tasks so far" if part == "pooled" else f"{part} tasks"
         panel.set(title=title(stream), xlabel="Step", ylabel=f"Accuracy on {what} (%)")
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))

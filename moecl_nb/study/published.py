@@ -7,7 +7,10 @@ import pandas as pd
 
 NUMBERS = tomllib.loads(Path(__file__).with_name("published.toml").read_text(encoding="utf-8"))
 AUTHORS_LOG, BEST_KNOWN = NUMBERS.pop("log"), NUMBERS.pop("best-known")
-ITEMS = [*(f"Table {n}" for n in range(1, 20)), *(f"Figure {n}" for n in range(1, 12))]
+PRINTED = tomllib.loads(Path(__file__).with_name("printed.toml").read_text(encoding="utf-8"))
+for _table in PRINTED.values():
+    _table["rows"] = [[cell.strip() for cell in line.split("|")] for line in _table.get("rows", "").splitlines()]
+ITEMS = sorted([*PRINTED, *(f"Figure {n}" for n in range(1, 12))], key=lambda item: item.startswith("DIA"))
 TOLERANCE = 1.0  # points within which a full-scale run reproduces a published number
 
 

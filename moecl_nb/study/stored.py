@@ -12,6 +12,7 @@ import pandas as pd
 from moecl_nb.files import write_whole
 from moecl_nb.runs.job import Job
 from moecl_nb.study.captions import Source
+from moecl_nb.study.text import spelt_out
 
 FOLDER = Path(__file__).with_name("shipped")
 
@@ -56,7 +57,8 @@ class StoredRun(NamedTuple):
         about = self.about
         made = "stored predictions" if "commit" in about else "runs made here"
         model = f"{about['profile']} profile: {about['weights']}, depth {about['settings']['depth']}"
-        return Source(model, f"{made} for {about['benchmark']} ({'in full' if about['full_data'] else 'a sample'})")
+        amount = "in full" if about["full_data"] else "a sample"
+        return Source(model, f"{made} for {spelt_out(about['benchmark'])} ({amount})")
 
 
 def load(name: str, rerun: bool | str = False, data: str | None = None) -> list[StoredRun]:

@@ -1,6 +1,7 @@
 """Tables as CSV, LaTeX and HTML. Class names are users' text, and stay text in each."""
 
 import html
+import re
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
@@ -19,7 +20,24 @@ _BENCHMARKS = {
     "entity13": "Entity-13",
     "entity30": "Entity-30",
     "xtail": "X-TAIL",
+    "cifar100-sample": "20 classes of CIFAR-100",
+    "xtail-sample": "X-TAIL sample",
+    "tiny-entity": "TinyEntity",
+    "flowers102": "Flowers-102",
+    "stanford-cars": "Stanford Cars",
+    "caltech101": "Caltech-101",
+    "colorized-mnist": "Colorized MNIST",
 }
+_SETTINGS = {  # in this order
+    r"tau_ub=1\.0, ": "",
+    r"tau_ub=([\d.]+), (tau_lb=[\d.]+)": r"\2, unflagged at \1",
+    r"tau_ub=": "τ of unflagged images=",
+    r"tau_lb=": "τ=",
+    r"\bzeta=": "ζ=",
+    r"(?<=\w)=(\d+)\.0\b": r"=\1",
+    r"(?<=\w)=": " = ",
+}
+_METRIC = re.compile(r"(quoted )?(avg|last|seen|unseen|all|transfer|average)")
 
 
 def spelt_out(stream: str) -> str:
@@ -28,6 +46,13 @@ def spelt_out(stream: str) -> str:
     if Path(stream).is_dir() or not steps.isdigit():
         return _BENCHMARKS.get(stream, Path(stream).name)
     return f"{spelt_out(name)}, {steps} steps"
+
+
+def in_words(settings: str) -> str:
+    """Such as "τ = 0.8" for "tau_lb=0.8"."""
+    for pattern, words in _SETTINGS.items():
+        settings = re.sub(pattern, words, settings)
+    return settings
 
 
 def listed(value: Any) -> list[str]:
@@ -46,7 +71,7 @@ def csv(table: pd.DataFrame, decimals: int = 4) -> str:
 
 
 def readable(table: pd.DataFrame) -> pd.DataFrame:
-    """Every cell as text. A column "x sd" is joined to "x" as x ± sd."""
+    """Every cell as text, in the reader's words. A column "x sd" is joined to "x" as x ± sd."""
 
     def word(cell: Any) -> str:
         return "" if pd.isna(cell) else f"{cell:.2f}" if isinstance(cell, float) else str(cell)
@@ -54,7 +79,10 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
     words = table.astype(object).map(word).rename(columns=str)
     for spread in [column for column in words if column.endswith(" sd")]:
         words[spread[:-3]] += words.pop(spread).map(lambda cell: cell and f" ± {cell}")
-    return words
+    for column, spell in {"stream": spelt_out, "variant": in_words}.items():
+        if column in words:
+            words[column] = words[column].map(spell)
+    return words.rename(columns=lambda name: (m[1] or "") + m[2].title() if (m := _METRIC.fullmatch(name)) else name)
 
 
 def latex(words: pd.DataFrame, caption: str) -> str:
