@@ -26,13 +26,17 @@ def taught(settings, tasks=TASKS, model=None):
 
 
 @torch.no_grad()
-def test_real_weights_equal_timm_from_the_image_on():
+@pytest.mark.parametrize("size", ["base", "small"])
+def test_real_weights_equal_timm_from_the_image_on(size):
     images = [Image.fromarray(image) for image in swatches(["red", "blue"], 1)[0]]
     resize = transforms.Resize(256, transforms.InterpolationMode.BICUBIC)
     prepare = transforms.Compose([resize, transforms.CenterCrop(224), transforms.ToTensor()])
-    oracle = timm.create_model("vit_base_patch16_224.augreg_in21k", pretrained=True, num_classes=0).eval()
+    oracle = timm.create_model(f"vit_{size}_patch16_224.augreg_in21k", pretrained=True, num_classes=0).eval()
     expected = oracle.forward_features(torch.stack([prepare(image) for image in images]))
-    model, rounded = (Dia(device="cpu", precision=precision) for precision in ("float32", "bfloat16"))
+    backbone = f"ViT-{size[0].upper()}-16-in21k"
+    model, rounded = (
+        Dia(backbone=backbone, device="cpu", precision=precision) for precision in ("float32", "bfloat16")
+    )
     (tokens,) = model.inputs(images).apply(lambda cut: model.network(1)(cut, EVERY_TOKEN))  # new adapters add nothing
     assert F.cosine_similarity(tokens, expected, dim=-1).min() > 0.999
     for own in (model, rounded):

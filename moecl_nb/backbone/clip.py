@@ -17,7 +17,7 @@ from moecl_nb.backbone.devices import pick_device
 from moecl_nb.backbone.layouts import image_tower, text_tower
 from moecl_nb.backbone.pixels import STYLES, Transform, own_style
 from moecl_nb.backbone.tower import Cut, Tower
-from moecl_nb.backbone.weights import IN21K, Weights, find_weights
+from moecl_nb.backbone.weights import Weights, find_weights
 from moecl_nb.errors import InputError
 from moecl_nb.files import digest
 from moecl_nb.settings import Settings
@@ -36,7 +36,7 @@ class Backbone:
         _check_depths(self.weights, settings)
         self.id, self.device = self.weights.id + " stand-in" * stand_in, pick_device(settings.device)
         self.model = _shared_model(self.weights, self.device, stand_in)
-        self.reads_text, self._text_depth = self.weights.id != IN21K, settings.text_depth or settings.depth
+        self.reads_text, self._text_depth = self.weights.reads_text, settings.text_depth or settings.depth
         size = self.model.visual.image_size if self.reads_text else self.model.patch_embed.img_size
         self.resolution = int(np.ravel(size)[0])
         arithmetic = Arithmetic.fastest(settings.precision, self.device)

@@ -19,10 +19,12 @@ from moecl_nb.backbone.plain import departures
 from moecl_nb.errors import InputError, MissingError, unknown
 from moecl_nb.files import digest
 
-IN21K = "vit_base_patch16_224/augreg_in21k"  # timm's, with no text tower
+IN21K = {  # timm's, with no text tower
+    "ViT-B-16-in21k": "vit_base_patch16_224/augreg_in21k",
+    "ViT-S-16-in21k": "vit_small_patch16_224/augreg_in21k",
+}
 # These resolve without importing open_clip, which takes seconds.
-SHORT_NAMES = {name: f"{name}-quickgelu/openai" for name in ("ViT-B-32", "ViT-B-16", "RN50")}
-SHORT_NAMES["ViT-B-16-in21k"] = IN21K
+SHORT_NAMES = {name: f"{name}-quickgelu/openai" for name in ("ViT-B-32", "ViT-B-16", "RN50")} | IN21K
 WEIGHTS, PICKLED, CONFIG = "open_clip_model.safetensors", "open_clip_pytorch_model.bin", "open_clip_config.json"
 AS_OPENAI = "#as-openai"  # after a folder: OpenAI's preprocessing and tokeniser, whatever its configuration says
 
@@ -35,6 +37,10 @@ class Weights:
     preprocess: dict[str, Any] = field(compare=False, default_factory=dict)  # where it differs from OpenAI's
 
     @property
+    def reads_text(self) -> bool:
+        return self.id not in IN21K.values()
+
+    @property
     def cleaning(self) -> dict[str, str]:
         """The tokeniser's arguments."""
         return self.config.get("text_cfg", {}).get("tokenizer_kwargs") or {}
@@ -45,8 +51,8 @@ class Weights:
         import timm
 
         with torch.device("meta"):
-            if self.id == IN21K:
-                return timm.create_model(IN21K.replace("/", "."))
+            if not self.reads_text:
+                return timm.create_model(self.id.replace("/", "."))
             model = open_clip.CLIP(**{key: value for key, value in self.config.items() if key != "custom_text"})
         model.attn_mask = torch.full_like(model.attn_mask, -torch.inf, device="cpu").triu(1)  # not among the weights
         return model
@@ -83,8 +89,8 @@ def _short(backbone: str) -> str | None:
 
 def find_weights(backbone: str) -> Weights:
     """Nothing is downloaded."""
-    if (name := _short(backbone) or backbone) == IN21K:
-        return Weights(IN21K, (f"timm/{IN21K.replace('/', '.')}", "model.safetensors"))
+    if (name := _short(backbone) or backbone) in IN21K.values():
+        return Weights(name, (f"timm/{name.replace('/', '.')}", "model.safetensors"))
     folder = Path(name.removesuffix(AS_OPENAI))
     return _in_folder(folder, name.endswith(AS_OPENAI)) if (folder / CONFIG).is_file() else _named(name)
 
@@ -105,7 +111,7 @@ def _named(backbone: str) -> Weights:
     name, _, tag = re.sub(r"/(?=\d)", "-", backbone).replace(":", "/").partition("/")
     if name not in open_clip.list_models():
         trained = dict.fromkeys(name.removesuffix("-quickgelu") for name, _ in open_clip.list_pretrained())
-        usable = [*(name for name in trained if not departures(open_clip.get_model_config(name), {})), "ViT-B-16-in21k"]
+        usable = [*(name for name in trained if not departures(open_clip.get_model_config(name), {})), *IN21K]
         raise InputError(f"{unknown('backbone', backbone, usable)} A folder needs {WEIGHTS} and {CONFIG}.")
     _refuse_unless_plain(name, open_clip.get_model_config(name), {})
     tag = tag.lower().replace("-", "_")
