@@ -97,3 +97,40 @@ def test_moe_plus_is_set_against_the_best_known_with_its_spread(gaps, words, tmp
     assert words in line and ("told apart" in line) == ("told apart" in words)
     if len(gaps) > 1:
         assert f"±{np.ptp(stats.ttest_1samp(gaps, 0).confidence_interval()) / 2:.2f}" in line
+
+
+@pytest.fixture(scope="module")
+def temperature():
+    return cells("temperature", "definitions", "stored")
+
+
+def last(run):
+    return 100 * accuracy_score(run.labels, run.predicted[-1])
+
+
+def test_the_dose_runs_differ_only_in_what_is_varied(temperature):
+    dose = temperature["dose"].drop(columns="run")
+    varied = {"tau_lb", "tau_ub", "temperature", "flag", "order"}
+    assert set(dose.columns[dose.nunique() > 1]) == varied | {"seed", "order_seed"}
+    assert not dose.duplicated().any() and set(dose.groupby(sorted(varied)).size()) == {4 * 3}
+    assert len({tuple(run.tasks) for run in temperature["dose"].run}) == 3
+
+
+def test_a_dose_is_set_against_tau_off_in_its_own_order_of_training(temperature):
+    dose = temperature["dose"].query("flag == 'confident' and tau_ub == 1 and temperature == 'logit'")
+    means = dose.run.map(last).groupby([dose.order, dose.tau_lb]).mean()
+    for order, images, tau in [("mixed", "flagged", 0.1), ("two-phase", "flagged, trained last", 0.8)]:
+        assert temperature["response"]["logits", images, tau].value == pytest.approx(
+            means[order, tau] - means[order, 1]
+        )
+
+
+def test_each_depth_pairs_runs_of_the_published_recipe_that_share_their_first_expert(temperature):
+    deep, table = temperature["deep"], temperature["depths"]
+    assert table.columns[0] == "depth" and table.depth.tolist() == [1, 4, 12]
+    for _, pair in deep.sort_values("tau_lb").groupby(["depth", "seed"]):
+        on, off = pair.run
+        assert pair.tau_lb.tolist() == [0.8, 1] and on.about["full_data"] and on.predicted.shape == (5, 5000)
+        assert (on.predicted[0] == off.predicted[0]).all() and (on.predicted[-1] != off.predicted[-1]).any()
+    means = deep.run.map(last).groupby([deep.depth, deep.tau_lb]).mean().unstack()
+    np.testing.assert_allclose(table.change, means[0.8] - means[1.0])

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from moecl_nb.data.tasks import Label, Stream, Task
 from moecl_nb.runs.record import Record
 from moecl_nb.settings import Settings
-from moecl_nb.study.claims import Effect
+from moecl_nb.study.claims import Effect, paired
 from moecl_nb.study.verdicts import UNJUDGED, Comparison, Finding, against_rival, compare, decisive
 
 TRUTH = np.arange(2000) % 2
@@ -64,6 +65,13 @@ def test_each_comparison_has_a_direction_and_a_size(claim, interval, quoted, ver
 def test_a_run_that_could_not_have_shown_the_effect_cannot_be_judged(ours, theirs, reason):
     found = finding(compare(ours, theirs, quoted=2.7))
     assert (found.verdict, found.size) == (UNJUDGED, "") and reason in found.reason
+
+
+def test_a_few_images_on_which_two_runs_agree_are_no_null():
+    """The exact binomial bound for no event in 240 tries."""
+    effect, bound = paired(np.zeros((1, 240))), stats.binomtest(0, 240, alternative="less").proportion_ci().high
+    assert effect.high == pytest.approx(100 * bound, rel=0.02)
+    assert Comparison("few", effect).verdict("tau helps") == "inconclusive"
 
 
 def test_a_real_null_gets_a_verdict():

@@ -72,6 +72,16 @@ def bootstrap(*values: Any, statistic: Callable[..., Any] = np.nanmean, draws: i
     return Effect(float(statistic(*arrays)), *map(float, np.nanpercentile(resampled, [2.5, 97.5])))
 
 
+def paired(differences: Any) -> Effect:
+    """The mean of (seeds, images) differences in points of accuracy.
+
+    A bootstrap sees only the images on which two runs differed. If none of n did, 3 in n still might (the rule of
+    three), so no interval is narrower than that.
+    """
+    (value, low, high), least = bootstrap(differences), 300 / np.shape(differences)[-1]
+    return Effect(value, min(low, value - least), max(high, value + least))
+
+
 def contributions(record: "Record", metric: str | None = None) -> np.ndarray:
     """A number for each test image, whose mean is the metric. Every metric is linear in the accuracy matrix."""
     kind, steps, tasks = record.stream.kind, len(record.steps), record.stream.test_tasks
@@ -85,4 +95,4 @@ def gain(
 ) -> Effect:
     """How far the first runs are above the second, seed by seed and image by image."""
     first, second = (np.array([measure(record) for record in side], float) for side in (ours, theirs))
-    return bootstrap(first - (second if len(first) == len(second) else second.mean(axis=0)))
+    return paired(first - (second if len(first) == len(second) else second.mean(axis=0)))
