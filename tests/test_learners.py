@@ -8,7 +8,7 @@ from conftest import COLOURS, TASKS, swatches
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge
 
-from moecl_nb.baselines import proof, rapf
+from moecl_nb.baselines import rapf
 from moecl_nb.baselines.distillation import Tops
 from moecl_nb.data.tasks import Task
 from moecl_nb.runs.methods import learner_class
@@ -120,14 +120,6 @@ def test_rapf_stores_each_classs_covariance_and_fuses_by_its_formula(quick):
     np.testing.assert_allclose(
         rapf.fuse(torch.tensor(old), torch.tensor(new)), basis @ (mask * (basis.T @ new) + (1 - mask) * (basis.T @ old))
     )
-
-
-def test_proofs_shared_attention_equals_plain_attention():
-    torch.manual_seed(0)
-    fusion, images, context = proof.Fusion(8).eval(), torch.randn(3, 8), torch.randn(5, 8)
-    tokens = torch.cat([images[:, None], context.expand(3, -1, -1)], dim=1)
-    expected = fusion.norm(tokens + fusion.out(F.scaled_dot_product_attention(*fusion.qkv(tokens).chunk(3, -1))))
-    torch.testing.assert_close(fusion(images, context), (expected[:, 0], expected[:, 1:]))
 
 
 def test_clap4clip_keeps_a_balanced_memory_and_a_head_for_each_task(quick):

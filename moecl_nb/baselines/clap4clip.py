@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.baselines.base import Baseline
+from moecl_nb.baselines.replay import fast_products
 from moecl_nb.data.tasks import Label, Task
 from moecl_nb.learning import training
 from moecl_nb.learning.learner import TRAINING
@@ -22,8 +23,7 @@ class Network(nn.Module):
         width, self.texts, self.owners = texts.shape[-1], texts, owners
         self.decoder = nn.TransformerDecoderLayer(width, 1, activation="gelu", batch_first=True)
         self.heads = nn.ModuleList(nn.Linear(width, 2 * width) for _ in range(tasks))
-        own = texts[owners == tasks - 1].cpu()
-        self.heads[-1].weight.data = torch.cat([spread.T @ spread / width for spread in (own.mean(1), own.var(1))])
+        self.heads[-1].weight.data = torch.cat([x.T @ x / width for x in (texts.mean(1), texts.var(1))]).cpu()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each class's guided feature, and the mean and deviation of what its task's adapter adds."""
@@ -31,9 +31,17 @@ class Network(nn.Module):
         guided = classes + self.decoder(classes, images, tgt_mask=self.owners[:, None] != self.owners)
         outputs = guided.new_zeros(len(guided), 2 * guided.shape[1])
         for task, head in enumerate(self.heads):
-            outputs[self.owners == task] = head(guided[self.owners == task])
+            outputs[self.owners == task] = head(guided[self.owners == task]).float()
         mean, spread = outputs.chunk(2, dim=1)
         return guided, mean, 0.999 * F.softplus(spread) + 0.001
+
+
+def regulariser(network: Network, mean: Tensor, deviation: Tensor, drawn: Tensor) -> Tensor:
+    """(classes,) shares of the two terms that each task has: a prior, and naming its own classes from the draws."""
+    owners = network.owners
+    divergence = ((mean.square() + deviation.square() - 1) / 2 - deviation.log()).sum(1)
+    likeness = (network.texts.mean(1) @ drawn.T).masked_fill(owners[:, None] != owners, -torch.inf)
+    return (PRIOR_WEIGHT * divergence - LANGUAGE_WEIGHT * likeness.log_softmax(1).diag()) / owners.bincount()[owners]
 
 
 class Clap4Clip(Baseline):
@@ -52,41 +60,37 @@ class Clap4Clip(Baseline):
         return self.restored(Network(texts, self.on_device(owners), len(tasks)))
 
     def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
-        network, settings = self._network([*(t.classes for t in self.tasks_), classes.tolist()]), self.settings
+        network = self._network([*(t.classes for t in self.tasks_), classes.tolist()])
         images, truth = self.with_memory(task, classes)
-        self._fit(network, [network.decoder, network.heads[-1]], images, truth, settings.epochs, settings.lr, rng)
+        self._fit(network, images, truth, rng, consolidating=False)
         self.keep_memory(images, truth)
-        if self.tasks_:  # consolidation, on the class-balanced memory
-            self._fit(network, [network.heads], *self.kept_images(), 2, settings.lr / 10, rng)
+        if self.tasks_:
+            self._fit(network, *self.kept_images(), rng, consolidating=True)
         self.keep_network(network)
 
     def _fit(
-        self,
-        network: Network,
-        trained: list,
-        images: list,
-        truth: np.ndarray,
-        epochs: int,
-        lr: float,
-        rng: np.random.Generator,
+        self, network: Network, images: list, truth: np.ndarray, rng: np.random.Generator, consolidating: bool
     ) -> None:
+        """The decoder and the newest head or, on the class-balanced memory, every head for two gentle epochs."""
         features, targets = F.normalize(self.inputs(images).frozen), self.on_device(truth)
-        templates, identity = network.texts.mean(1), self.on_device(np.arange(len(network.texts)))
+        settings, trained, warmup = self.settings, nn.ModuleList([network.decoder, network.heads[-1]]), 0.3
+        if consolidating:
+            settings = settings.model_copy(update={"iterations": None, "epochs": 2, "lr": settings.lr / 10})
+            trained, warmup = network.heads, 0
+        regularised = (network.owners == len(self.tasks_)) | consolidating
 
         def loss(index: np.ndarray) -> Tensor:
-            guided, mean, deviation = network(features[index])
-            samples = mean + deviation * torch.randn(SAMPLES, *mean.shape, device=mean.device)
-            logits = self.encoder.scale * (guided + samples) @ features[index].T
-            divergence = ((mean.square() + deviation.square() - 1) / 2 - deviation.log()).mean(0).sum()
-            language = F.cross_entropy(self.encoder.logits(templates, samples.mean(0)), identity)
-            fit = F.cross_entropy(logits, targets[index].expand(SAMPLES, -1))
-            return fit + PRIOR_WEIGHT * divergence + LANGUAGE_WEIGHT * language
+            with fast_products(self.encoder):
+                guided, mean, deviation = network(features[index])
+            noise = torch.randn(SAMPLES, *mean.shape, device=mean.device)
+            logits = (guided + mean) @ features[index].T + (deviation * noise) @ features[index].T
+            fit = F.cross_entropy(self.encoder.scale * logits, targets[index].expand(SAMPLES, -1))
+            return fit + regulariser(network, mean, deviation, mean + deviation * noise.mean(0))[regularised].sum()
 
-        network.requires_grad_(False)
-        parameters = list(nn.ModuleList(trained).requires_grad_().parameters())
-        batches = training.mixed(len(images), self.settings.model_copy(update={"epochs": epochs}), rng).batches
-        rates = training.cosine(len(batches), int(0.3 * len(batches)))
-        training.descend(torch.optim.SGD(parameters, lr, fused=True), rates, map(loss, batches))
+        network.train(not consolidating).requires_grad_(False)
+        batches = training.mixed(len(images), settings, rng).batches
+        optimiser = torch.optim.SGD(trained.requires_grad_().parameters(), settings.lr, fused=True)
+        training.descend(optimiser, training.cosine(len(batches), int(warmup * len(batches))), map(loss, batches))
 
     @torch.no_grad()
     def _scores(self, inputs: Inputs) -> np.ndarray:

@@ -20,6 +20,8 @@ from moecl_nb.backbone.clip import Backbone
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.backbone.tower import Cut, Tower
 from moecl_nb.baselines.base import Baseline
+from moecl_nb.baselines.replay import herd
+from moecl_nb.baselines.schedule import full_warmup
 from moecl_nb.data.images import Source
 from moecl_nb.data.tasks import Task
 from moecl_nb.errors import InputError
@@ -76,7 +78,9 @@ class Distiller(Baseline):
         settings, logits = self.settings, self.encoder.logits
         prompts, targets = self.prompts([self.labels_[c] for c in classes]), self.on_device(task.targets)
         student, inputs = self.restored(Tops(self.encoder)), self.inputs(task.images, rng)
-        plan = training.mixed(len(inputs), settings, rng)
+        if settings.method == "icarl":  # before training, so that the teacher holds the first task too
+            self._remember(task.images, self.inputs(task.images).apply(student.embed)[0])
+        plan = full_warmup(len(inputs), settings, rng)
         distillation = self._distillation(student, task, prompts, len(plan.rates), rng)
         average = [tensor.detach().clone() for tensor in student.parameters() if settings.method == "zscl"]
         start = [
@@ -107,8 +111,6 @@ class Distiller(Baseline):
             for tensor, mean in zip(student.parameters(), average, strict=True):
                 tensor.data = mean
         self.keep_network(student)
-        if settings.method == "icarl":
-            self._remember(task.images, F.normalize(self.inputs(task.images).apply(student.embed)[0]))
 
     def _distillation(
         self, student: Tops, task: Task, prompts: Cut, steps: int, rng: np.random.Generator
@@ -122,8 +124,8 @@ class Distiller(Baseline):
         elif method == "icarl":
             images = self.kept_images()[0]
         elif method == "lwf-vr":
-            prompts = self._random_texts(min(RANDOM_TEXTS, len(images) // 5 + 2), rng)
-        if method == "fine-tune" or not images:
+            prompts = self._random_texts(min(RANDOM_TEXTS, len(images) // 5 + 2), *rng.spawn(1))
+        if method == "fine-tune":
             return lambda done: repeat(0)
         teacher: Any = self.encoder if method == "zscl" else self.restored(Tops(self.encoder)).requires_grad_(False)
         texts, inputs = teacher.text.top(prompts), self.inputs(images, rng)
@@ -149,14 +151,7 @@ class Distiller(Baseline):
         return self.encoder.text.trunk(self.on_device(ids), self.on_device(np.full(count, 11)))
 
     def _remember(self, images: list[Source], features: Tensor) -> None:
-        """Herding: pick, one by one, the image that keeps the picked mean nearest to the task's."""
-        picked: list[int] = []
-        gap = mean = features.mean(0)
-        for _ in range(min(len(images), max(1, self.settings.memory // (len(self.tasks_) + 1)))):
-            nearness = features @ gap
-            nearness[picked] = -torch.inf
-            picked.append(int(nearness.argmax()))
-            gap = gap + mean - features[picked[-1]]
+        picked = herd(features, self.settings.memory // (len(self.tasks_) + 1))
         kept, tasks = self.kept_images()
         self.keep_memory(kept + [images[i] for i in picked], np.append(tasks, [len(self.tasks_)] * len(picked)))
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.backbone.tower import Block, Cut
 from moecl_nb.baselines.base import Baseline
+from moecl_nb.baselines.schedule import full_warmup
 from moecl_nb.data.tasks import Task
 from moecl_nb.learning import training
 from moecl_nb.learning.learner import ADAPTING
@@ -36,8 +37,9 @@ class Pool(nn.Module):
         )
         self.routers = nn.ParameterList(torch.zeros(2, width, experts) for _ in range(routers))
 
-    def forward(self, router: int, h: Tensor, shared: Tensor | None) -> Tensor:
-        logits, noise = h[:, 0] @ self.routers[router]
+    def forward(self, router: int, led: bool, h: Tensor, shared: Tensor | None) -> Tensor:
+        """The router reads each row's first token or, in a batch that is `led`, the first row's."""
+        logits, noise = (h[:1] if led else h)[:, 0].expand(len(h), -1) @ self.routers[router]
         if self.training:
             logits = logits + torch.randn_like(logits) * (F.softplus(noise) + 0.01)
         top = logits.topk(2)
@@ -88,11 +90,25 @@ class MoeAdapters(Baseline):
         return self.restored(nn.ModuleDict(parts))
 
     def _embed(self, network: Any, side: str, router: int, cut: Cut) -> Tensor:
-        return getattr(self.encoder, side).top(cut, [partial(pool, router) for pool in network[side]])
+        return getattr(self.encoder, side).top(cut, [partial(pool, router, False) for pool in network[side]])
+
+    def _texts(self, network: Any, router: int, prompts: Cut) -> Tensor:
+        """The router reads the start token, which is alike for all prompts. The last block has dropped it, so it
+        leads the batch as a prompt of its own.
+        """
+        if self.tasks_ and "start" not in self.state_:  # a model from 0.2.0, whose routers read the end token
+            return self._embed(network, "text", router, prompts)
+        start, end = self.state_["start"].to(prompts.tokens).expand_as(prompts.tokens[:1]), prompts.end
+        assert end is not None
+        led = Cut(torch.cat([start, prompts.tokens]), F.pad(end, (1, 0)))
+        return self.encoder.text.top(led, [partial(pool, router, True) for pool in network.text])[1:]
 
     def _learn(self, task: Task, classes: np.ndarray, rng: np.random.Generator) -> None:
         settings, network, inputs = self.settings, self.network(len(self.tasks_) + 1), self.inputs(task.images, rng)
         prompts, targets = self.prompts([self.labels_[c] for c in classes]), self.on_device(task.targets)
+        if not self.tasks_:
+            start = self.encoder.tokenize("")[None, :1].to(self.encoder.device)
+            self.keep(start=self.encoder.text.trunk(start, start.new_zeros(1)).tokens)
         pools = [*network.image, *network.text]
         frozen = self.state_.get("frozen", torch.zeros(len(pools), settings.experts, dtype=torch.bool))
         for pool, row in zip(pools, frozen, strict=True):
@@ -102,9 +118,9 @@ class MoeAdapters(Baseline):
             logits = self.encoder.logits(self._embed(network, "image", -1, batch), texts)
             return F.cross_entropy(logits, targets[index], label_smoothing=settings.smoothing)
 
-        plan = training.mixed(len(inputs), settings, rng)
+        plan = full_warmup(len(inputs), settings, rng)
         optimiser = training.adamw(network.parameters(), settings.lr * (task.lr_scale if settings.domain_lr else 1))
-        texts = partial(self._embed, network, "text", -1, prompts)
+        texts = partial(self._texts, network, -1, prompts)
         training.fit(optimiser, plan, inputs, loss, texts, state=[pool.picks for pool in pools])
         if network.coders:
             busiest = torch.stack([pool.picks.cpu() for pool in pools]).topk(2).indices
@@ -136,6 +152,6 @@ class MoeAdapters(Baseline):
                 logits = self.zero_shot(inputs.frozen[index])
             else:
                 (images,) = inputs.apply(partial(self._embed, network, "image", router), index=index)
-                logits = self.encoder.logits(images, self._embed(network, "text", router, prompts))
+                logits = self.encoder.logits(images, self._texts(network, router, prompts))
             scores[index] = logits.cpu().numpy()
         return scores

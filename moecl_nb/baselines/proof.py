@@ -1,5 +1,9 @@
 """PROOF (Zhou et al., 2025): a projection per task on each frozen tower, fused by one self-attention layer."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -7,9 +11,12 @@ from torch import Tensor, nn
 
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.baselines.base import Baseline
+from moecl_nb.baselines.replay import fast_products, herd
 from moecl_nb.data.tasks import Task
 from moecl_nb.learning import training
 from moecl_nb.learning.learner import TRAINING
+
+Products = Callable[[], AbstractContextManager]  # within which large products are done
 
 
 class Fusion(nn.Module):
@@ -22,16 +29,34 @@ class Fusion(nn.Module):
         nn.init.normal_(self.qkv.weight, std=width**-0.5)
         nn.init.xavier_normal_(self.out.weight)
 
-    def forward(self, images: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
-        """The fused images (batch, width) and context (batch, tokens, width). The context's own part is done once."""
-        (query, key, value), (queries, keys, values) = (self.qkv(x).chunk(3, -1) for x in (images, context))
-        scale = images.shape[1] ** -0.5
-        weights = (torch.cat([(query * key).sum(1, keepdim=True), query @ keys.T], 1) * scale).softmax(1)
-        fused_images = self.out(weights[:, :1] * value + weights[:, 1:] @ values)
-        among = queries @ keys.T * scale
-        on_image = (key @ queries.T * scale - among.logsumexp(1)).sigmoid()[..., None]
-        fused_context = torch.lerp(self.out(among.softmax(1) @ values), self.out(value)[:, None], on_image)
-        return self.norm(images + self.dropout(fused_images)), self.norm(context + fused_context)
+    def forward(self, images: Tensor, context: Tensor, products: Products = nullcontext) -> Tensor:
+        """(batch, tokens) each fused image times the fused context. The context's own part is done once."""
+        with products():
+            (query, key, value), (queries, keys, values) = (self.qkv(x).chunk(3, -1) for x in (images, context))
+            scale = images.shape[1] ** -0.5
+            weights = (torch.cat([(query * key).sum(1, keepdim=True), query @ keys.T], 1).float() * scale).softmax(1)
+            attended = self.out(weights[:, :1] * value + weights[:, 1:] @ values).float()
+            among = (queries @ keys.T).float() * scale
+            on_image = ((key @ queries.T).float() * scale - among.logsumexp(1)).sigmoid()
+            of_context, of_image = self.out(among.softmax(1) @ values).float(), self.out(value).float()
+        return self._against(self.norm(images + self.dropout(attended)), context, of_context, of_image, on_image)
+
+    def _against(self, fused: Tensor, context: Tensor, of_context: Tensor, of_image: Tensor, share: Tensor) -> Tensor:
+        """For image i, token j becomes norm(a_j + share_ij (v_i - o_j)). Expanded, that takes only matrices.
+
+        In training the tokens are averaged over the batch. The released code does so at test time too, which makes
+        an answer depend on its batch.
+        """
+        a, v, o = (x - x.mean(1, keepdim=True) for x in (context + of_context, of_image, of_context))
+        along, apart = v @ a.T - (o * a).sum(1), v.square().sum(1, keepdim=True) - 2 * v @ o.T + o.square().sum(1)
+        variance = (a.square().sum(1) + 2 * share * along + share.square() * apart) / a.shape[1]
+        of_a = (variance + self.norm.eps).rsqrt()
+        of_v, scaled = of_a * share, fused * self.norm.weight
+        if self.training:
+            scores = scaled @ (of_a.mean(0)[:, None] * a - of_v.mean(0)[:, None] * o + of_v.T @ v / len(v)).T
+        else:
+            scores = of_a * (scaled @ a.T) + of_v * ((scaled * v).sum(1, keepdim=True) - scaled @ o.T)
+        return scores + (fused @ self.norm.bias)[:, None]
 
 
 class Network(nn.Module):
@@ -42,21 +67,27 @@ class Network(nn.Module):
         self.contexts = nn.ParameterList(torch.randn(3, width) for _ in range(tasks))
         self.fusion = Fusion(width)
 
-    def forward(self, images: Tensor, texts: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(
+        self, images: Tensor, texts: Tensor, prototypes: Tensor, products: Products = nullcontext
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Each image against the fused texts, against the fused prototypes, and against the texts before fusion."""
-        images, prototypes = _project(self.image, torch.cat([images, prototypes])).split([len(images), len(texts)])
-        texts = _project(self.text, texts)
-        fused, context = self.fusion(images, torch.cat([texts, prototypes, *self.contexts]))
-        if self.training:  # the released code averages at test time too, which makes an answer depend on its batch
-            context = context.mean(0, keepdim=True)
-        by_text, by_prototype = (context[:, : 2 * len(texts)] @ fused[..., None])[..., 0].chunk(2, dim=1)
+        both, texts = (
+            _project(self.image, torch.cat([images, prototypes]), products),
+            _project(self.text, texts, products),
+        )
+        images, prototypes, texts = both[: len(images)], F.normalize(both[len(images) :]), F.normalize(texts)
+        if self.training:  # the released code leaves a test image its length
+            images = F.normalize(images)
+        scores = self.fusion(images, torch.cat([texts, prototypes, *self.contexts]), products)
+        by_text, by_prototype = scores[:, : 2 * len(texts)].chunk(2, dim=1)
         return by_text, by_prototype, images @ texts.T
 
 
-def _project(layers: nn.ModuleList, x: Tensor) -> Tensor:
+def _project(layers: nn.ModuleList, x: Tensor, products: Products) -> Tensor:
     """The sum of all tasks' layers, which is one layer."""
-    weight, bias = (torch.stack([getattr(layer, name) for layer in layers]).sum(0) for name in ("weight", "bias"))
-    return F.normalize(F.linear(x, weight, bias))
+    weight, bias = (sum(getattr(layer, name) for layer in layers) for name in ("weight", "bias"))
+    with products():
+        return F.linear(x, weight, bias).float()
 
 
 class Proof(Baseline):
@@ -81,7 +112,7 @@ class Proof(Baseline):
             old.requires_grad_(False)
 
         def loss(index: np.ndarray) -> Tensor:
-            by_text, by_prototype, plain = network(features[index], *context)
+            by_text, by_prototype, plain = network(features[index], *context, partial(fast_products, self.encoder))
             pairs, diagonal = self.encoder.scale * plain[:, targets[index]], self.on_device(np.arange(len(index)))
             contrastive = (F.cross_entropy(pairs, diagonal) + F.cross_entropy(pairs.T, diagonal)) / 2
             return (
@@ -92,11 +123,17 @@ class Proof(Baseline):
         optimiser = torch.optim.SGD(network.parameters(), self.settings.lr, momentum=0.9, weight_decay=0.05, fused=True)
         training.descend(optimiser, plan.rates, map(loss, plan.batches))
         self.keep_network(network)
-        self.keep_memory(images, truth)
+        order = list(range(len(images) - len(task.images)))  # the exemplars so far, then each new class by herding
+        for c in np.unique(task.targets):
+            own = len(images) - len(task.images) + np.flatnonzero(task.targets == c)
+            order += own[herd(features[own], self.settings.memory // len(np.unique(truth)))].tolist()
+        self.keep_memory([images[i] for i in order], truth[order])
 
     @torch.no_grad()
     def _scores(self, inputs: Inputs) -> np.ndarray:
         network, context = self.restored(Network(inputs.frozen.shape[1], len(self.tasks_))).eval(), self._context()
         return (
-            torch.cat([torch.stack(network(batch, *context)).sum(0) for batch in inputs.frozen.split(64)]).cpu().numpy()
+            torch.cat([torch.stack(network(batch, *context)).sum(0) for batch in inputs.frozen.split(512)])
+            .cpu()
+            .numpy()
         )

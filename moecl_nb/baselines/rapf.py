@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from moecl_nb.backbone.inputs import Inputs
 from moecl_nb.baselines.base import Baseline
+from moecl_nb.baselines.replay import fast_products
 from moecl_nb.data.tasks import Task
 from moecl_nb.learning import training
 from moecl_nb.learning.learner import TRAINING
@@ -45,19 +46,22 @@ class Rapf(Baseline):
         old = rng.permutation(
             [c for c in range(len(texts)) if f"mean.{c}" in self.state_ and c not in classes]
         ).tolist()
-        hard = {o: [n for n in classes.tolist() if torch.dist(texts[o], texts[n]) < HARD_DISTANCE] for o in old}
+        new = texts[self.on_device(classes)]
+        near = torch.cdist(texts, new) < HARD_DISTANCE
+        hard = [c for c in old if near[c].any()]
 
         def loss(step: int, index: np.ndarray) -> Tensor:
             replayed = [old[(step * REPLAYED_CLASSES + i) % len(old)] for i in range(REPLAYED_CLASSES if old else 0)]
-            batch = torch.cat([features[index], *(self.draws(c, REPLAYED_DRAWS) for c in replayed)])
             truth = torch.cat([targets[index], targets.new_tensor(replayed).repeat_interleave(REPLAYED_DRAWS)])
-            value = F.cross_entropy(self.encoder.logits(mapping(batch), texts), truth)
-            gaps = [
-                F.normalize(mapping(self.draws(o, HARD_DRAWS))) @ (texts[near] - texts[o]).T
-                for o, near in hard.items()
-                if near
-            ]
-            return value + (torch.cat(gaps, dim=1) + MARGIN).relu().mean() if gaps else value
+            draws = [self.draws(c, REPLAYED_DRAWS) for c in replayed] + [self.draws(c, HARD_DRAWS) for c in hard]
+            with fast_products(self.encoder):
+                mapped = mapping(torch.cat([features[index], *draws]))
+            batch, edges = F.normalize(mapped.float()).tensor_split([len(truth)])
+            value = F.cross_entropy(self.encoder.scale * batch @ texts.T, truth)
+            if not hard:
+                return value
+            gaps = (new - texts[hard, None]) @ edges.unflatten(0, (-1, HARD_DRAWS)).mT  # (hard, new, draws)
+            return value + (gaps[near[hard]] + MARGIN).relu().mean()
 
         batches = training.mixed(len(features), self.settings, rng).batches
         rates = [0.1 ** bisect([4 / 15, 10 / 15], k / len(batches)) for k in range(len(batches))]
