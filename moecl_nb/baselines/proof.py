@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -85,7 +85,7 @@ class Network(nn.Module):
 
 def _project(layers: nn.ModuleList, x: Tensor, products: Products) -> Tensor:
     """The sum of all tasks' layers, which is one layer."""
-    weight, bias = (sum(getattr(layer, name) for layer in layers) for name in ("weight", "bias"))
+    weight, bias = (reduce(torch.add, [getattr(layer, name) for layer in layers]) for name in ("weight", "bias"))
     with products():
         return F.linear(x, weight, bias).float()
 
