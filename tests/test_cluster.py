@@ -15,6 +15,7 @@ from moecl_nb.cli import app
 from moecl_nb.errors import InputError, MoeclError
 from moecl_nb.files import cache_folder
 from moecl_nb.report import notebooks, plan, reproduce
+from moecl_nb.runs.job import Size
 from moecl_nb.settings import Settings
 
 needs_submitit = pytest.mark.skipif(sys.platform == "win32", reason="submitit needs Linux or macOS")
@@ -40,6 +41,12 @@ def test_the_plan_lists_a_shared_run_once_and_touches_nothing(tmp_path):
     assert "moe-released on cifar100 10, seed=2, tau_lb=0.7" in names
     assert "zero-shot on cifar100 10, seed=1" not in names
     assert not list(tmp_path.iterdir())
+
+
+def test_the_demo_needs_no_dataset_but_cifar(tmp_path, monkeypatch):
+    monkeypatch.setattr("moecl_nb.study.suite.on_digits", lambda *_: False)
+    monkeypatch.setattr("moecl_nb.runs.job.Job.size", Size(5, 480, 240))
+    assert {name for job in planned([], "demo", tmp_path) for name in job.downloads} == {"cifar100"}
 
 
 def test_a_dry_run_of_the_whole_paper_needs_no_data(tmp_path, monkeypatch):

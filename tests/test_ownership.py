@@ -218,7 +218,8 @@ def test_a_report_of_0_2_0_is_recognised_and_updated_in_place(old_report):
     reproduce.configure(["0"], "demo", None, old_report, {})
     assert contents(old_report) == before  # a dry run goes no further
     update_report(put(old_report, "tables/mine.csv", "entries/mine.json"))
-    assert report_folder(old_report).listed().keys() == before.keys() and not contents(old_report, "*.1.*")
+    assert report_folder(old_report).listed().keys() == {*before, "tables/comparisons.csv", "figures/effects.png"}
+    assert not contents(old_report, "*.1.*")
     assert b"A new table." in (old_report / "index.html").read_bytes()
 
 

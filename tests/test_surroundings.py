@@ -62,7 +62,11 @@ def test_ctrl_c_stops_reproduce_and_its_kernels_without_a_traceback(count, tmp_p
     import psutil
 
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    started, at_once = [tmp_path / f"started-{n}" for n in range(count)], min(count, 2, os.cpu_count())
+    threads = [sys.executable, "-c", "import torch; print(torch.get_num_threads())"]
+    started, at_once = (
+        [tmp_path / f"started-{n}" for n in range(count)],
+        min(count, int(subprocess.check_output(threads))),
+    )
     paths = [
         write_notebook(tmp_path / f"slow{n}.ipynb", f"import time; open({str(file)!r}, 'w'); time.sleep(300)")
         for n, file in enumerate(started)

@@ -21,7 +21,7 @@ def reference_name(benchmark: str, kind: str, settings: Settings, data: str | Pa
         return settings.reference
     if settings.profile in FULL_DATA and (captions := catalogue.supplied("conceptual-captions", data)):
         return str(captions)
-    if benchmark.startswith("digits"):
+    if benchmark.startswith(("digits", "cifar100-sample")):  # the demo downloads nothing more
         return "sample-photos"
     return "tiny-imagenet" if kind == "cross-domain" or benchmark == "caltech101" else "caltech101"
 

@@ -69,6 +69,7 @@ def _write_pages(filed: findings.Filed, folder: OwnedFolder) -> None:
         "problems": sorted({entry["text"] for entry in of_kind("missing", "failed").values()}),
         "reproduced": [sentence for entry in of_kind("reproduced").values() for sentence in entry["sentences"]],
         "questions": questions,
+        "tentative": [row for row in claims if (found := row.decisive) and found.judged and not found.firm],
         "headlines": ["tau helps", "md helps"],
         "verdicts": [*reversed(VERDICTS), UNJUDGED, "not run"],
         "notes": list(of_kind("note").values()),

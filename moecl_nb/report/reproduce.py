@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import nbformat
@@ -102,10 +103,12 @@ def _mapping(workers: int) -> Iterator[Callable[..., Iterator[Any]]]:
         try:
             yield pool.map
         except BaseException:  # Ctrl-C reaches neither the other threads nor their kernels
-            pool.shutdown(wait=False, cancel_futures=True)
-            for kernel in psutil.Process().children():
-                with suppress(psutil.NoSuchProcess):
-                    kernel.kill()
+            (stopping := Thread(target=pool.shutdown, kwargs={"cancel_futures": True})).start()
+            while stopping.is_alive():  # a thread may be about to start its kernel
+                for kernel in psutil.Process().children():
+                    with suppress(psutil.NoSuchProcess):
+                        kernel.kill()
+                stopping.join(0.1)
             raise
 
 

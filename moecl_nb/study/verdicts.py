@@ -110,6 +110,11 @@ class Finding(NamedTuple):
         return all(comparison.whole for comparison in self.comparisons)
 
     @property
+    def firm(self) -> bool:
+        """Whether whole streams were run with enough seeds."""
+        return self.whole and (self.seeds is None or self.seeds >= ENOUGH_SEEDS)
+
+    @property
     def scale(self) -> str:
         most = max(comparison.seeds or 0 for comparison in self.comparisons)
         seeds = " to ".join(map(str, dict.fromkeys([self.seeds, most]))) + " seed" + "s" * (most > 1)
@@ -144,10 +149,14 @@ class Finding(NamedTuple):
 def decisive(findings: Iterable[Finding]) -> Finding | None:
     """The finding that a claim rests on."""
 
-    def weight(finding: Finding) -> tuple[int, ...]:
-        seeds = ENOUGH_SEEDS if finding.seeds is None else finding.seeds
-        enough = finding.whole and seeds >= ENOUGH_SEEDS
-        return enough and bool(finding.judged), enough, SCALES.index(finding.profile), seeds, not finding.stored
+    def weight(found: Finding) -> tuple[int, ...]:
+        return (
+            found.firm and bool(found.judged),
+            found.firm,
+            SCALES.index(found.profile),
+            found.seeds or 0,
+            not found.stored,
+        )
 
     return max(findings, key=weight, default=None)
 
