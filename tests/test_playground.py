@@ -123,4 +123,4 @@ def test_it_opens_on_cifar_100_only_where_nothing_has_to_be_downloaded(tmp_path,
     monkeypatch.setattr("moecl_nb.data.hub.Repository.gigabytes_left", lambda self: 0.2)
     assert benchmarks() == {"digits"}
     (tmp_path / "cifar100").mkdir()
-    assert benchmarks() == {"cifar100"}
+    assert benchmarks() == {"cifar100-sample"}
