@@ -25,7 +25,7 @@ ODD = "copy {1} [old]"
 
 def write_notebook(path, code):
     cells = [nbformat.v4.new_markdown_cell("# Mine"), nbformat.v4.new_code_cell(code)]
-    cells.insert(1, nbformat.v4.new_code_cell('out = ""', metadata={"tags": ["parameters"]}))
+    cells.insert(1, nbformat.v4.new_code_cell('out = ""\nprofile = "demo"', metadata={"tags": ["parameters"]}))
     kernel = {"name": "python3", "display_name": "Python", "language": "python"}
     path.parent.mkdir(exist_ok=True)
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), path)
