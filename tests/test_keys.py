@@ -172,8 +172,8 @@ def test_a_caption_names_its_own_runs_whatever_ran_since(quick, colours, tmp_pat
     study.table("second", pd.DataFrame({"x": [1]}), "", runs=second)
     one, two = (pd.read_csv(tmp_path / f"report/tables/{name}.csv").setup[0] for name in ("first", "second"))
     assert "depth 1" in one and "colours" in one and "depth 2" not in one and "digits" not in one
-    assert "depth 2" in two and "digits" in two and "iterations=6" in two
-    assert "colours" not in two and "tau_lb" not in two
+    assert "depth 2" in two and "digits" in two and "iterations = 6" in two
+    assert "colours" not in two and "τ" not in two
 
 
 def test_an_order_seed_shuffles_any_class_incremental_stream(quick):

@@ -103,6 +103,7 @@ def _mapping(workers: int) -> Iterator[Callable[..., Iterator[Any]]]:
         try:
             yield pool.map
         except BaseException:  # Ctrl-C reaches neither the other threads nor their kernels
+            logging.disable()  # each would report that its kernel died
             (stopping := Thread(target=pool.shutdown, kwargs={"cancel_futures": True})).start()
             while stopping.is_alive():  # a thread may be about to start its kernel
                 for kernel in psutil.Process().children():
