@@ -46,8 +46,7 @@ class Study(Filing):
         self.settings = Settings.resolve("moe-released", profile, **self.overrides)
         self.seeds, self._seeds_asked = int(seeds) or suite.SEEDS[profile], int(seeds)
         self.on_digits = suite.on_digits(profile, self.data)
-        about = {"profile": profile, "seeds": self.seeds, "digits": self.on_digits}
-        self._file("versions", kind="setup", text=repr(self), **about)
+        self._file("versions", kind="setup", text=repr(self), digits=self.on_digits)
 
     def __repr__(self) -> str:
         return ", ".join([captions.setup(self.settings), *(f"{key}={value}" for key, value in self.overrides.items())])
