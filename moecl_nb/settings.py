@@ -81,7 +81,10 @@ class Settings(BaseModel):
     distillation: float = _setting(5.0, "Weight of the teacher in lwf, lwf-vr, icarl, zscl and dia", ge=0)
     consolidation: float = _setting(0.0, "Weight of zscl's pull towards a task's starting weights", ge=0)
     reference: str = _setting("auto", "zscl's reference data: a dataset, or a folder of captioned images")
-    placement: Literal["mlp", "mhsa", "mix"] = _setting("mlp", "dia's adapters: beside the MLP, Q, K and V, or all")
+    placement: Literal["mlp", "mhsa", "mix", "off"] = _setting(
+        "mlp", "dia's adapters: beside the MLP, beside Q, K and V, at all four, or nowhere (a control)"
+    )
+    adapter_lr: float | None = _setting(None, "A rate for dia's adapters and signatures alone; none takes lr", gt=0)
     alignment: Literal["pfr", "sdc", "ldc"] = _setting("pfr", "How dia makes features of old classes")
     margin: float = _setting(0.0, "Taken off the true class's cosine in dia's loss", ge=0, lt=1)
     patches: int | None = _setting(None, "Patches that dia draws for each step's distillation; none takes all", ge=1)

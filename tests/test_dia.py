@@ -44,7 +44,7 @@ def test_real_weights_equal_timm_from_the_image_on(size):
 
 
 def test_parameter_counts_at_depth_12_match_the_supplement(tmp_path):
-    counts = cells("dia", "counts", out=tmp_path)["parameters"](Dia(device="cpu").settings, "rank", [8, 16, 64])
+    counts = cells("dia", "counts", out=tmp_path)["parameters"]("rank", [8, 16, 64])
     assert counts["parameters at depth 12"].tolist() == [165_984, 313_536, 1_198_848]
     np.testing.assert_allclose(counts["parameters at depth 12"] / 1e6, counts["quoted million parameters"], atol=0.01)
 

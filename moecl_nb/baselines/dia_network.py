@@ -10,7 +10,7 @@ from moecl_nb.backbone.tower import Block, Cut, Tower
 from moecl_nb.method.expert import Bottleneck
 from moecl_nb.settings import Settings
 
-SITES = {"mlp": ["mlp"], "mhsa": ["query", "key", "value"], "mix": ["query", "key", "value", "mlp"]}
+SITES = {"mlp": ["mlp"], "mhsa": ["query", "key", "value"], "mix": ["query", "key", "value", "mlp"], "off": []}
 CLASS_TOKEN, EVERY_TOKEN = slice(1), slice(None)
 
 
