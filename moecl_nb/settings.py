@@ -66,7 +66,7 @@ class Settings(BaseModel):
     gaussians: Literal["task", "class"] = _setting("task", "One Gaussian per task (Eq. 7), or per class")
     zeta: float | None = _setting(0.01, "Sharpness of the weights (Eq. 8); none weighs experts alike", gt=0)
     fallback: Literal["softmax", "distance"] = _setting(
-        "softmax", "Frozen CLIP answers for unlearned classes by the authors' rule, or by Appendix G's"
+        "softmax", "Frozen CLIP answers for unlearned classes by the authors' rule, or by distance, after Appendix G"
     )
 
     statistics: Literal["frozen", "experts"] | None = _setting(
@@ -82,7 +82,7 @@ class Settings(BaseModel):
     consolidation: float = _setting(0.0, "Weight of zscl's pull towards a task's starting weights", ge=0)
     reference: str = _setting("auto", "zscl's reference data: a dataset, or a folder of captioned images")
     placement: Literal["mlp", "mhsa", "mix", "off"] = _setting(
-        "mlp", "dia's adapters: beside the MLP, beside Q, K and V, at all four, or nowhere (a control)"
+        "mlp", "dia's adapters: beside the MLP, beside Q, K and V, at all four, or nowhere"
     )
     adapter_lr: float | None = _setting(None, "A rate for dia's adapters and signatures alone; none takes lr", gt=0)
     alignment: Literal["pfr", "sdc", "ldc"] = _setting("pfr", "How dia makes features of old classes")

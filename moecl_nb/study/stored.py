@@ -47,9 +47,19 @@ class StoredRun(NamedTuple):
         return Job(about["benchmark"], about["steps"], about["method"], about["profile"], data or None, settings)
 
     @property
+    def stream(self) -> str:
+        """Its benchmark and steps, as a notebook names them."""
+        return " ".join(str(self.about[name]) for name in ("benchmark", "steps") if self.about[name])
+
+    @property
     def right(self) -> np.ndarray:
         """100 for each test image that is right after the last step, and 0 for the others. Its mean is Last."""
         return 100.0 * (self.predicted[-1] == self.labels)
+
+    @property
+    def pooled(self) -> list[float]:
+        """The accuracy after each step, on the test images of every class so far. Its mean is Avg."""
+        return [100 * np.mean((row == self.labels)[self.tasks <= t]) for t, row in enumerate(self.predicted)]
 
     @property
     def source(self) -> Source:

@@ -25,8 +25,8 @@ RULE = [
     "The size says whether our interval reaches the quoted effect, or lies wholly above it.",
     "A comparison cannot be judged if the run could not have shown the effect: it used digits; both sides are above "
     f"{CEILING:g}%; both give the same predictions; their backbones differ; one has collapsed, ending over "
-    f"{COLLAPSE:g} point further below zero-shot than in the paper; or the verdict depends on a choice of ours, "
-    "such as a rival's memory.",
+    f"{COLLAPSE:g} point further below zero-shot than in the paper; a model has learned too little; or the verdict "
+    "depends on a choice of ours, such as a rival's memory.",
     "A claim takes the weakest verdict among its comparisons that can be judged. It rests on the largest profile at "
     f"which whole streams were run with {ENOUGH_SEEDS} seeds. Other runs stand beside it as evidence. Below the paper "
     "profile, a null does not refute the paper's own scale.",
@@ -173,16 +173,28 @@ def compare(
         seeds=min((len(side) for side in sides if side[0].method != "zero-shot"), default=None),
         whole=ours[0].settings.stop_after is None,
         setup=captions.setup(sides),
-        obstacle=DIGITS if stream.name.startswith("digits") else _obstacle(ours, theirs) if theirs else "",
+        obstacle=DIGITS if stream.name.startswith("digits") else obstacle(*map(Side.of, sides)) if theirs else "",
     )
 
 
-def _obstacle(ours: Runs, theirs: Runs) -> str:
-    if len(backbones := dict.fromkeys(side[0].summary["weights"] for side in (ours, theirs))) > 1:
-        return f"the backbones differ ({' and '.join(backbones)})"
-    if all(np.array_equal(one.predicted, other.predicted) for one, other in zip(ours, theirs, strict=False)):
+class Side(NamedTuple):
+    """What `obstacle` needs to know of one side's runs."""
+
+    weights: str
+    predicted: list[np.ndarray]  # for each seed
+    accuracy: float
+
+    @classmethod
+    def of(cls, runs: Runs) -> Self:
+        return cls(runs[0].summary["weights"], [run.predicted for run in runs], _headline(runs))
+
+
+def obstacle(ours: Side, theirs: Side) -> str:
+    if ours.weights != theirs.weights:
+        return f"the backbones differ ({ours.weights} and {theirs.weights})"
+    if all(map(np.array_equal, ours.predicted, theirs.predicted)):
         return "both sides give the same predictions"
-    if min(_headline(ours), _headline(theirs)) > CEILING:
+    if min(ours.accuracy, theirs.accuracy) > CEILING:
         return f"both sides are above {CEILING:g}%, which leaves no room"
     return ""
 
