@@ -108,7 +108,8 @@ class Settings(BaseModel):
         if clash := sorted(overrides.keys() & {"method", "profile"}):
             raise InputError(f"The {clash[0]} has an option of its own; it cannot be set among the settings.")
         recipe, chosen = RECIPES["methods"][method], RECIPES["profiles"][profile]
-        conditions = {method, recipe.get("family"), profile, f"depth-{overrides.get('depth', 1)}", *tags}
+        conditions = {method, recipe.get("family"), profile, *tags}
+        conditions.add(f"depth-{(_layer(chosen, conditions) | overrides).get('depth', 1)}")
         parents = RECIPES["families"].get(recipe.get("family"), {}), RECIPES["profiles"].get(chosen.get("extends"), {})
         values: dict[str, Any] = {}
         for table in (parents[0], recipe, parents[1], chosen):
