@@ -81,9 +81,7 @@ def costs(records: Runs) -> dict[str, Any]:
     if first.settings.method in PARTLY_TUNED and first.summary["frozen_blocks"]:
         notes.append("trains the top blocks only")
     if first.settings.method == "dia":
-        notes.append(
-            f"its backbone and sample differ: {first.summary['weights']}, {first.settings.shots or 'all'} shots"
-        )
+        notes.append(f"its own backbone: {first.summary['weights']}, {first.settings.shots or 'all'} shots")
     if first.stream.reference:
         notes.append(f"reference: {first.stream.reference.name}")
     if first.settings.method == "moe-adapters" and first.settings.experts > 2:
