@@ -84,7 +84,9 @@ class Settings(BaseModel):
     placement: Literal["mlp", "mhsa", "mix", "off"] = _setting(
         "mlp", "dia's adapters: beside the MLP, beside Q, K and V, at all four, or nowhere"
     )
-    adapter_lr: float | None = _setting(None, "A rate for dia's adapters and signatures alone; none takes lr", gt=0)
+    adapter_lr: float | None = _setting(
+        None, "For short runs of dia: Adam trains the adapters at this rate, against fixed class means", gt=0
+    )
     alignment: Literal["pfr", "sdc", "ldc"] = _setting("pfr", "How dia makes features of old classes")
     margin: float = _setting(0.0, "Taken off the true class's cosine in dia's loss", ge=0, lt=1)
     patches: int | None = _setting(None, "Patches that dia draws for each step's distillation; none takes all", ge=1)

@@ -164,7 +164,7 @@ def test_alignment_rebuilds_the_old_classes_rows_without_their_images(quick, ali
 
 
 def test_without_adapters_the_features_are_the_frozen_ones(quick):
-    model = taught(quick | {"placement": "off", "depth": 2, "adapter_lr": 10})
+    model = taught(quick | {"placement": "off", "depth": 2, "adapter_lr": 0.1})
     inputs = model.inputs(swatches(COLOURS, 1)[0])
     torch.testing.assert_close(
         inputs.apply(model.network(3).features)[0], inputs.apply(Dia(**quick | {"depth": 2}).network(1).features)[0]
@@ -172,9 +172,9 @@ def test_without_adapters_the_features_are_the_frozen_ones(quick):
     assert not any("network" in name for name in model.state_) and model.score(*swatches(COLOURS)) > 0.5
 
 
-def test_the_adapters_rate_scales_their_step_and_leaves_the_classifiers(quick):
-    """The up-projection starts at zero, so after one step it is that step."""
-    slow, fast = (taught(quick | {"iterations": 1, "warmup": 0, "adapter_lr": lr}, TASKS[:1]) for lr in (1, 3))
-    small, large = (model.network(1).levels[0]["mlp"].adapters[0].up.weight for model in (slow, fast))
-    assert small.any() and torch.equal(slow.state_["row.0"], fast.state_["row.0"])
-    torch.testing.assert_close(large, 3 * small, rtol=1e-4, atol=0)
+def test_at_their_own_rate_the_adapters_take_adams_step_and_the_classifier_waits(quick):
+    """The up-projection starts at zero, and Adam's first step is its rate, whatever the gradient."""
+    slow, fast = (taught(quick | {"iterations": 1, "adapter_lr": 0.01, "lr": lr}, TASKS[:1]) for lr in (0.01, 10))
+    step = fast.network(1).levels[0]["mlp"].adapters[0].up.weight
+    assert step.abs().max().item() == pytest.approx(0.01, rel=0.05)
+    assert torch.equal(slow.state_["row.0"], fast.state_["row.0"])

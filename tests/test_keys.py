@@ -118,7 +118,7 @@ OTHERS |= {"balance": True, "percentile": 40, "flag": "random", "tau_lb": 0.3, "
 OTHERS |= {"order": "two-phase", "flagged_lr": "cosine", "covariance": "ridge", "ridge": 3, "gaussians": "class"}
 OTHERS |= {"zeta": 1, "fallback": "distance", "statistics": "frozen", "blocks": "last", "consulted": 1}
 OTHERS |= {"shrinkage": 0.9, "memory": 3, "experts": 4, "distillation": 50, "consolidation": 9, "placement": "mix"}
-OTHERS |= {"alignment": "sdc", "margin": 0.5, "patches": 1, "adapter_lr": 3}
+OTHERS |= {"alignment": "sdc", "margin": 0.5, "patches": 1, "adapter_lr": 0.1}
 
 
 def test_every_setting_is_tried_below():

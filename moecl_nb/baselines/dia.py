@@ -104,8 +104,12 @@ class Dia(Baseline):
                 before = network.eval()(batch, wanted, previous=True)
             return value + settings.distillation * dia_drift.patch_loss(tokens, before)
 
-        plan = training.mixed(len(inputs), settings, rng)
-        training.fit(self._sgd(rows, network.newest()), plan, inputs, loss, drawn_tokens)
+        adapters = [tensor.requires_grad_() for tensor in network.newest()]
+        if adapters and settings.adapter_lr:  # their gradients vary a thousandfold, so a fast SGD would diverge
+            optimiser = training.adamw(adapters, settings.adapter_lr)
+        else:
+            optimiser = self._sgd([rows, *adapters])
+        training.fit(optimiser, training.mixed(len(inputs), settings, rng), inputs, loss, drawn_tokens)
         network.eval().requires_grad_(False)
         self._keep_each("row", classes, rows)
 
@@ -147,15 +151,12 @@ class Dia(Baseline):
         rates = training.cosine(ALIGNMENT_EPOCHS * epoch, 0)
         batches = (draw() for _ in rates)
         losses = (margin_loss(cosines(x, rows), torch.searchsorted(known, y)) for x, y in batches)
-        training.descend(self._sgd(rows), rates, losses)
+        training.descend(self._sgd([rows]), rates, losses)
         self._keep_each("row", known.tolist(), rows)
 
-    def _sgd(self, rows: Tensor, adapters: Sequence[Tensor] = ()) -> torch.optim.Optimizer:
-        groups = [
-            {"params": [tensor.requires_grad_() for tensor in tensors], "lr": lr or self.settings.lr}
-            for tensors, lr in [([rows], None), (adapters, self.settings.adapter_lr)]
-        ]
-        return torch.optim.SGD(groups, momentum=0.9, weight_decay=5e-4, fused=True)
+    def _sgd(self, parameters: list[Tensor]) -> torch.optim.Optimizer:
+        parameters = [tensor.requires_grad_() for tensor in parameters]
+        return torch.optim.SGD(parameters, self.settings.lr, momentum=0.9, weight_decay=5e-4, fused=True)
 
     def _each(self, name: str) -> tuple[Tensor, Tensor]:
         """The classes that have such a vector, in order, and their vectors."""
