@@ -10,6 +10,7 @@ from sklearn.metrics import accuracy_score
 from moecl_nb.runs.job import Job
 from moecl_nb.study import stored
 from moecl_nb.study.published import AUTHORS_LOG, BEST_KNOWN
+from moecl_nb.study.verdicts import UNJUDGED, Finding
 
 
 def test_a_shipped_run_keeps_its_predictions_and_can_be_made_again(quick, tmp_path, monkeypatch):
@@ -134,3 +135,42 @@ def test_each_depth_pairs_runs_of_the_published_recipe_that_share_their_first_ex
         assert (on.predicted[0] == off.predicted[0]).all() and (on.predicted[-1] != off.predicted[-1]).any()
     means = deep.run.map(last).groupby([deep.depth, deep.tau_lb]).mean().unstack()
     np.testing.assert_allclose(table.change, means[0.8] - means[1.0])
+
+
+def dia_verdicts(out, monkeypatch, **lasts):
+    """Notebook 13's verdicts, had these variants ended so. The others end at 75, and the default at 80."""
+    about = next(run.about for run in stored.load("dia") if run.about["method"] == "dia")
+    default = about["settings"] | {"placement": "mlp", "rank": 8, "alignment": "pfr"}
+    changes = {name: {"placement": name} for name in ("mlp", "mhsa", "mix", "off")}
+    changes |= {f"rank{n}": {"rank": n} for n in (16, 64)} | {name: {"alignment": name} for name in ("sdc", "ldc")}
+    runs = [made_up("rapf", "laptop", [75] * 10)]
+    for name, change in changes.items():
+        run = made_up("dia", "laptop", [({"mlp": 80} | lasts).get(name, 75)] * 10)
+        runs.append(run._replace(about=about | {"settings": default | change}))
+    with monkeypatch.context() as patch:
+        patch.setattr(stored, "load", lambda *_: runs)
+        entries = cells("dia", "scoring", out=out)["study"].entries.values()
+    findings = [Finding.of(entry["rows"]) for entry in entries if entry["kind"] == "finding"]
+    return {finding.claim: (finding.verdict, finding.reason) for finding in findings}
+
+
+def test_dias_ablations_are_judged_only_where_its_adapters_help(tmp_path, monkeypatch):
+    helped, idle = (dia_verdicts(tmp_path / str(off), monkeypatch, off=off, rank64=80.02) for off in (70, 80))
+    for claim in ("dia placement", "dia rank", "dia pfr"):
+        assert helped[claim][0] == "holds" and idle[claim][0] == UNJUDGED
+    assert "do not clearly help" in idle["dia rank"][1]
+    assert helped["dia beats rapf"][0] == UNJUDGED and "backbones differ" in helped["dia beats rapf"][1]
+
+
+def test_a_variant_of_dia_that_ends_below_the_control_is_not_judged(tmp_path, monkeypatch):
+    verdicts = dia_verdicts(tmp_path, monkeypatch, off=70, mhsa=60)
+    assert verdicts["dia placement"][0] == UNJUDGED and "worse than no adapters" in verdicts["dia placement"][1]
+    assert verdicts["dia pfr"][0] == "holds"
+
+
+def test_dias_stored_runs_share_their_images_and_are_the_laptop_recipe():
+    runs = stored.load("dia")
+    for run in runs:
+        assert (run.labels == runs[0].labels).all() and "dirty" not in run.about["commit"]
+        own = {name: run.about["settings"][name] for name in ("placement", "rank", "alignment", "adapter_lr")}
+        assert Job("cifar100", 10, run.about["method"], "laptop", None, own).identity == run.job(None).identity

@@ -11,7 +11,6 @@ import pandas as pd
 from IPython import get_ipython
 
 from moecl_nb.data.benchmarks import BENCHMARKS
-from moecl_nb.data.catalogue import supplied
 from moecl_nb.data.tasks import Stream
 from moecl_nb.errors import InputError, MissingError, unknown
 from moecl_nb.files import cache_folder
@@ -53,9 +52,8 @@ class Study(Filing):
 
     def streams(self, part: str, named: str = "") -> list[str]:
         """The profile's streams whose data can be had, or those `named`, as in "cifar100 10, imagenet-r"."""
-        extra = [s for s in suite.IF_SUPPLIED.get((part, self.profile), []) if supplied(s.split()[0], self.data)]
         available = []
-        for stream in text.listed(named) or suite.streams(part, self.profile, self.data) + extra:
+        for stream in text.listed(named) or suite.streams(part, self.profile, self.data):
             stream = f"{stream} {BENCHMARKS[stream].steps}" if stream in BENCHMARKS else stream
             try:
                 available.append(self.need(part, stream))

@@ -12,7 +12,7 @@ DEMO, DIGITS = "cifar100-sample 5", "digits 5"
 _CIL = ["cifar100 10", "cifar100 20", "cifar100 50", "tiny-imagenet 5", "tiny-imagenet 10", "tiny-imagenet 20"]
 _BREEDS = ["entity13 5", "entity13 10", "entity13 13", "entity30 4", "entity30 8", "entity30 15"]
 _UNTOUCHED = ["cub200 10", "flowers102 10", "stanford-cars 10", "caltech101 10"]
-_DIA, _LARGE = ["cifar100 10", "cub200 10"], ["imagenet-r 10", "imagenet-a 10"]
+_DIA = ["cifar100 10", "cub200 10", "imagenet-r 10", "imagenet-a 10"]
 STREAMS = {  # a benchmark and its steps
     "cil": {"demo": [DEMO], "laptop": _CIL, "paper": [*_CIL, "imagenet-r 10"]},
     "subpopulation": {
@@ -24,11 +24,10 @@ STREAMS = {  # a benchmark and its steps
     "ablation": {"demo": [DEMO], "laptop": ["cifar100 10"], "paper": ["cifar100 10"]},
     "untouched": {"demo": [], "laptop": _UNTOUCHED, "paper": _UNTOUCHED},
     "second": {"demo": [], "laptop": ["tiny-imagenet 5"], "paper": ["tiny-imagenet 5"]},
-    "dia": {"demo": [DEMO], "laptop": _DIA, "paper": [*_DIA, *_LARGE]},
+    "dia": {"demo": [DEMO], "laptop": ["cifar100 10"], "paper": _DIA},
 }
 STREAMS = {part: streams | {"overnight": streams["paper"]} for part, streams in STREAMS.items()}
 ON_DEMO_DATA = {part for part, streams in STREAMS.items() if DEMO in streams["demo"]}
-IF_SUPPLIED = {("dia", "laptop"): _LARGE}  # run when they are in the data folder, and never downloaded
 
 _STANDS_FOR = {"digits": "cifar100 10", "cifar100-sample": "cifar100 10"}
 _STANDS_FOR |= dict.fromkeys(["digits-parity", "tiny-entity"], "entity13 5")
